@@ -1,0 +1,1 @@
+"""What the operator and the worker agree on: the spec, the status and how a stage ends."""

@@ -1,0 +1,27 @@
+"""The base of every API model: camelCase outside, snake_case inside, no unknown fields."""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+
+class ApiModel(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each offending field by its path."""
+    problems = []
+    for problem in error.errors():
+        unknown = problem["type"] == "extra_forbidden"
+        text = "unknown field" if unknown else problem["msg"].removeprefix("Value error, ")
+        path = ".".join(str(part) for part in problem["loc"])
+        problems.append(f"{path}: {text}" if path else text)
+    return "; ".join(problems)

@@ -1,0 +1,35 @@
+"""Where things are: inside a job's pods, and under its output."""
+
+from typing import Final
+
+from quantcal_api.spec import Output
+
+CLAIMS_DIR: Final = "/mnt/claims"
+"""Each PersistentVolumeClaim that a job names is mounted in here, under its own name."""
+
+CACHE_DIR_VARIABLE: Final = "QUANTCAL_CACHE_DIR"
+"""Names the folder for fetched models, when there is no cache claim, and for staged files."""
+
+
+def split_claim(uri: str) -> tuple[str, str] | None:
+    """The claim and the path inside it, for a pvc:// URI."""
+    if not uri.startswith("pvc://"):
+        return None
+    claim, _, path = uri.removeprefix("pvc://").partition("/")
+    return claim, path
+
+
+def calibration_uri(output: Output) -> str:
+    return output.calibration_uri or _under(output, "calibration")
+
+
+def model_uri(output: Output) -> str:
+    return output.model_uri or _under(output, "model")
+
+
+def work_uri(output: Output) -> str:
+    return _under(output, "work")
+
+
+def _under(output: Output, folder: str) -> str:
+    return f"{output.uri.rstrip('/')}/{folder}"

@@ -1,0 +1,197 @@
+"""What a CalibrationJob asks for. The docstrings become the CRD's descriptions."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from quantcal_api.base import ApiModel
+from quantcal_api.pods import Pods
+
+Uri = Annotated[str, Field(min_length=1, max_length=2048)]
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+
+
+class Model(ApiModel):
+    uri: Uri
+    """hf://ORG/NAME, s3://, gs://, az://, pvc://CLAIM/PATH, or a folder beside the job file."""
+    revision: str | None = Field(None, min_length=1, max_length=255)
+    """A branch, tag or commit, for hf:// only. The plan resolves it to a commit."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    cache_claim: ObjectName | None = None
+    """A PersistentVolumeClaim that all pods share. It is filled before any GPU is held."""
+
+    @model_validator(mode="after")
+    def _revision_needs_the_hub(self) -> Self:
+        if self.revision is not None and not self.uri.startswith("hf://"):
+            raise ValueError("revision applies only to hf:// models")
+        return self
+
+
+class Dataset(ApiModel):
+    uri: Uri
+    """A JSON Lines file whose rows hold `text`, `messages` or `input_ids`."""
+    samples: int = Field(512, ge=1, le=1_000_000)
+    """How many rows to use: the first ones, or a random sample when `seed` is set."""
+    seed: int | None = Field(None, ge=0, le=2**31 - 1)
+    """Draw the rows at random, repeatably."""
+    max_length: int | None = Field(None, ge=1, le=2**24)
+    """Longer rows are cut to this many tokens. By default 16384, or the model's limit if lower."""
+
+
+class Parallelism(ApiModel):
+    data_parallel: int = Field(1, ge=1, le=256)
+    """Replicas of the model. It changes how long a job takes, never its results."""
+    tensor_parallel: int = Field(1, ge=1, le=256)
+    """GPUs in each replica."""
+    gpus_per_node: int = Field(8, ge=1, le=256)
+    """A replica wider than this spans hosts."""
+    placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
+    """How Ray places the GPUs of one replica."""
+
+    @model_validator(mode="after")
+    def _replica_fits_its_hosts(self) -> Self:
+        if self.tensor_parallel <= self.gpus_per_node:
+            return self
+        if self.placement_strategy == "STRICT_PACK":
+            raise ValueError("STRICT_PACK needs tensorParallel to be at most gpusPerNode")
+        if self.tensor_parallel % self.gpus_per_node:
+            raise ValueError("a tensorParallel above gpusPerNode must be a multiple of it")
+        return self
+
+    @property
+    def gpus_per_host(self) -> int:
+        """The GPUs that one replica takes on each of its hosts."""
+        if self.placement_strategy == "STRICT_SPREAD":
+            return 1
+        return min(self.tensor_parallel, self.gpus_per_node)
+
+    @property
+    def hosts_per_replica(self) -> int:
+        return self.tensor_parallel // self.gpus_per_host
+
+
+class Engine(ApiModel):
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """In a cluster auto means cuda. On one machine it means cuda if there is a GPU."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """auto is the checkpoint's type on a GPU and float32 on a CPU."""
+    gpu_memory_utilization: float = Field(0.85, gt=0, le=1)
+    """The share of each GPU's memory that vLLM may take."""
+    max_batched_tokens: int = Field(16384, ge=16, le=2**20)
+    """Tokens in one forward pass."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further vLLM engine arguments. Those that would falsify the statistics are refused."""
+    dummy_weights: bool = False
+    """Use random weights, for dry runs and benchmarks. The manifest says so."""
+
+
+class KvSearch(ApiModel):
+    samples: int | None = Field(None, ge=1, le=1_000_000)
+    """Search on the first this many samples. By default, on all of them."""
+    min_multiplier: float = Field(0.8, gt=0)
+    """The smallest multiple of the base scale to try."""
+    max_multiplier: float = Field(16, gt=0)
+    """The largest multiple of the base scale to try."""
+    steps: int = Field(50, ge=1, le=1000)
+    """How many multipliers to try, evenly spaced in logarithm."""
+
+    @model_validator(mode="after")
+    def _bounds_are_ordered(self) -> Self:
+        if self.min_multiplier > self.max_multiplier:
+            raise ValueError("minMultiplier must not exceed maxMultiplier")
+        return self
+
+
+class KvCalibration(ApiModel):
+    granularity: Literal["none", "per-tensor", "per-head"] = "per-tensor"
+    """Whether K and V get no range, one a layer, or one a head."""
+    search: KvSearch | None = None
+    """Choose each scale by its squared error. Without this, a scale is amax / 448."""
+
+    @model_validator(mode="after")
+    def _search_needs_statistics(self) -> Self:
+        if self.search is not None and self.granularity == "none":
+            raise ValueError("search needs a granularity other than none")
+        return self
+
+
+class Calibration(ApiModel):
+    kv_cache: KvCalibration = KvCalibration()
+    """Statistics of the keys and values that enter attention."""
+
+
+class KvQuantization(ApiModel):
+    k: Literal["static"] = "static"
+    """How keys are scaled."""
+    v: Literal["static"] = "static"
+    """How values are scaled."""
+
+
+class Quantization(ApiModel):
+    scheme: Literal["fp8-static"]
+    """The number types of weights and activations, and how they are scaled."""
+    format: Literal["compressed-tensors", "fp8"] = "compressed-tensors"
+    """The checkpoint's layout, named after the loader that reads it."""
+    kv_cache: KvQuantization | None = None
+    """Write scales for an FP8 KV cache."""
+    ignore: list[Annotated[str, Field(min_length=1, max_length=512)]] = Field(
+        default_factory=list, max_length=1024
+    )
+    """Modules to leave as they are: a name, its dotted suffix, or `re:` and a pattern."""
+    parallelism: int = Field(1, ge=1, le=256)
+    """Pods that share the work. It never changes the checkpoint."""
+
+
+class Output(ApiModel):
+    uri: Uri
+    """The folder that receives calibration/, model/ and work/."""
+    calibration_uri: Uri | None = None
+    """Write the calibration artifacts here instead."""
+    model_uri: Uri | None = None
+    """Write the checkpoint here instead."""
+    overwrite: bool = False
+    """Replace the results of a different job. Without this they are never touched."""
+
+
+class Storage(ApiModel):
+    secret_name: ObjectName | None = None
+    """A Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID and HF_TOKEN."""
+    endpoint: str | None = Field(None, max_length=2048, pattern=r"^https?://[^\s@]+$")
+    """The address of an S3-compatible service."""
+
+
+class Spec(ApiModel):
+    model: Model
+    """The model to calibrate, as safetensors."""
+    dataset: Dataset
+    """The prompts to calibrate on."""
+    parallelism: Parallelism = Parallelism()
+    """How calibration is spread over GPUs."""
+    engine: Engine = Engine()
+    """How vLLM runs the model."""
+    calibration: Calibration = Calibration()
+    """Which statistics are collected."""
+    quantization: Quantization | None = None
+    """The checkpoint to write. Without this, the job ends with the calibration artifacts."""
+    output: Output
+    """Where the results go."""
+    storage: Storage = Storage()
+    """How object storage is reached."""
+    pods: Pods = Pods()
+    """Settings for the job's pods. A run on one machine ignores them."""
+    suspend: bool = False
+    """Stop the job and free its GPUs. Stored work is kept."""
+    backoff_limit: int = Field(3, ge=0, le=100)
+    """How many times a stage is retried after a fault. Bad input is never retried."""
+    active_deadline_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
+    """Fail the job when it has run for this long."""
+
+    @model_validator(mode="after")
+    def _kv_scales_need_statistics(self) -> Self:
+        wanted = self.quantization is not None and self.quantization.kv_cache is not None
+        if wanted and self.calibration.kv_cache.granularity == "none":
+            raise ValueError(
+                "quantization.kvCache needs a calibration.kvCache.granularity other than none"
+            )
+        return self
