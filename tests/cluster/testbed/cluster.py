@@ -1,0 +1,81 @@
+"""What a test holds: a handle on the running cluster. It keeps no state of its own."""
+
+import contextlib
+import uuid
+from pathlib import Path
+
+from . import client, commands, diagnosis, images, kuberay, nodes
+from .s3 import S3
+
+
+class Cluster:
+    s3 = S3()
+
+    run = staticmethod(client.run)
+    kubectl = staticmethod(client.kubectl)
+    helm = staticmethod(client.helm)
+    apply = staticmethod(client.apply)
+    get = staticmethod(client.get)
+    items = staticmethod(client.items)
+    wait_until = staticmethod(commands.wait_until)
+    dump = staticmethod(diagnosis.dump)
+
+    def image_from(self, dockerfile):
+        """Put an image that starts as the Dockerfile says on each node, and return its name."""
+        image = images.from_dockerfile(Path(dockerfile))
+        nodes.load_image(image)
+        return image.name
+
+    @contextlib.contextmanager
+    def namespace(self):
+        """A new namespace that enforces Pod Security `restricted`, deleted after the block."""
+        name = f"test-{uuid.uuid4().hex[:8]}"
+        metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        try:
+            self.wait_until(
+                lambda: self.get("serviceaccount", "default", name), "a service account"
+            )
+            yield name
+        finally:
+            self.kubectl("delete", "namespace", name, "--wait=false")
+            # The next test needs the GPUs and the memory that these pods hold.
+            self.kubectl("delete", "pods", "--all", "--grace-period=1", f"--namespace={name}")
+
+    def claim(self, name, namespace, folder):
+        """Bind a PersistentVolumeClaim to a host folder, which any pod on any node may write."""
+        folder = Path(folder).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o777)
+        volume, size = f"{namespace}-{name}", {"storage": "10Gi"}
+        terms = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        offer = terms | {"capacity": size, "hostPath": {"path": str(folder)}}
+        request = terms | {"resources": {"requests": size}, "volumeName": volume}
+        self.apply(_object("PersistentVolume", volume, offer))
+        self.apply(_object("PersistentVolumeClaim", name, request), namespace)
+        self.wait_until(
+            lambda: self.get("pvc", name, namespace)["status"]["phase"] == "Bound",
+            f"claim {name} to be bound",
+        )
+
+    @contextlib.contextmanager
+    def gpus(self, count):
+        """Each node offers `count` fake GPUs inside the block."""
+        try:
+            nodes.set_gpus(count)
+            yield
+        finally:
+            nodes.set_gpus(nodes.GPUS)
+
+    @contextlib.contextmanager
+    def without_kuberay(self):
+        """KubeRay's CRDs and operator are gone inside the block, and with them every RayCluster."""
+        try:
+            kuberay.remove()
+            yield
+        finally:
+            kuberay.add()
+
+
+def _object(kind, name, spec):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -1,0 +1,115 @@
+"""Installs the cluster's programs into the cache folder. Repeating it costs nothing."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+
+import rattler
+
+from .commands import run
+from .paths import BIN, CACHE, TOOLS
+
+log = logging.getLogger(__name__)
+
+CNI_PLUGINS = Path("/usr/lib/cni")
+
+# Found by program, not by package, so that a containerd that came with Docker is left in place.
+DEBIAN_PACKAGES = {
+    "conntrack": "conntrack",
+    "containerd": "containerd",
+    "containernetworking-plugins": CNI_PLUGINS / "bridge",
+    "iproute2": "ip",
+    "iptables": "iptables",
+    "jq": "jq",
+    "openssl": "openssl",
+    "runc": "runc",
+}
+CONDA_PACKAGES = [
+    "coredns==1.8.4",
+    "etcd==3.4.16",
+    "kubernetes-client==1.34.3",
+    "kubernetes-helm==4.2.0",
+    "kubernetes-node==1.34.3",
+    "kubernetes-server==1.34.3",
+    "minio-server==2025.01.20.14.49.07",
+    "rclone==1.73.3",
+]
+KUBERAY_MODULE = "github.com/ray-project/kuberay/ray-operator@v1.8.0"
+KUBERAY_NEEDS_GO = (1, 26)
+GO_PACKAGE = "go-nocgo==1.26.3"
+
+
+def everything():
+    if missing := missing_debian_packages():
+        _apt_install(missing)
+    programs = _once("conda", CONDA_PACKAGES, _conda_install) / "bin"
+    BIN.unlink(missing_ok=True)
+    BIN.symlink_to(programs)
+    kuberay()
+
+
+def missing_debian_packages():
+    return [name for name, program in DEBIAN_PACKAGES.items() if not shutil.which(program)]
+
+
+def kuberay():
+    """The folder that holds KubeRay's `ray-operator` and its `crds`."""
+    return _once("kuberay", KUBERAY_MODULE, _build_kuberay)
+
+
+def _once(name, pins, install):
+    """The folder that `install(pins, folder)` filled. A new pin or a broken install starts anew."""
+    folder = TOOLS / f"{name}-{hashlib.sha256(repr(pins).encode()).hexdigest()[:8]}"
+    finished = folder / ".finished"
+    if not finished.exists():
+        log.info("Installing %s into %s", pins, folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        install(pins, folder)
+        finished.touch()
+    return folder
+
+
+def _apt_install(packages):
+    log.info("Installing %s with apt-get", packages)
+    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    run(["apt-get", "update"], env=env)
+    run(["apt-get", "install", "-y", "--no-install-recommends", "--no-remove", *packages], env=env)
+
+
+def _conda_install(specs, folder):
+    async def solve_and_install():
+        records = await rattler.solve(
+            ["conda-forge"],
+            specs,
+            gateway=rattler.Gateway(cache_dir=CACHE / "downloads/index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(
+            records, folder, cache_dir=CACHE / "downloads/packages", show_progress=False
+        )
+
+    asyncio.run(solve_and_install())
+
+
+def _build_kuberay(module, folder):
+    go = _go_on_path() or _once("go", [GO_PACKAGE], _conda_install) / "bin/go"
+    # A GOROOT meant for the machine's own Go would mislead the one installed here.
+    env = os.environ | {"GOBIN": str(folder), "GOROOT": "", "GOTOOLCHAIN": "local"}
+    run([go, "install", module], env=env, timeout=1800)
+    source = Path(json.loads(run([go, "mod", "download", "-json", module], env=env).stdout)["Dir"])
+    (folder / "crds").mkdir()
+    for crd in (source / "config/crd/bases").glob("*.yaml"):
+        shutil.copyfile(crd, folder / "crds" / crd.name)
+
+
+def _go_on_path():
+    """The machine's own Go, if it is new enough."""
+    go = shutil.which("go")
+    version = go and re.search(r"go(\d+)\.(\d+)", run([go, "version"]).stdout)
+    return go if version and tuple(map(int, version.groups())) >= KUBERAY_NEEDS_GO else None
