@@ -1,0 +1,1 @@
+"""The manifests of what a job owns: a batch Job for each stage, and a RayCluster."""

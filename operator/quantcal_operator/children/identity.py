@@ -1,0 +1,54 @@
+"""How a job's children are named and labelled, so that each exists once and is found again."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Final
+
+from quantcal_api.job import GROUP, KIND, VERSION
+
+Manifest = dict[str, Any]
+
+JOB_LABEL: Final = f"{GROUP}/job"
+UID_LABEL: Final = f"{GROUP}/job-uid"
+ROLE_LABEL: Final = f"{GROUP}/role"
+
+# Leaves room for the digest and a suffix within the 53 characters that KubeRay allows.
+_STEM_LENGTH: Final = 32
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A CalibrationJob, as its children refer to it."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {JOB_LABEL: self.name, UID_LABEL: self.uid}
+
+    @property
+    def reference(self) -> Manifest:
+        return {
+            "apiVersion": f"{GROUP}/{VERSION}",
+            "kind": KIND,
+            "name": self.name,
+            "uid": self.uid,
+        }
+
+    def child_name(self, suffix: str) -> str:
+        """A DNS-1035 label that no other job has, not even an earlier one of the same name."""
+        stem = self.name if self.name[0].isalpha() else f"job-{self.name}"
+        stem = stem.replace(".", "-")[:_STEM_LENGTH].rstrip("-")
+        digest = hashlib.sha256(self.uid.encode()).hexdigest()[:8]
+        return f"{stem}-{digest}-{suffix}"
+
+    def child_metadata(self, suffix: str) -> Manifest:
+        # The job's own labels stay behind: a GitOps tool would claim any child that bore them.
+        return {
+            "name": self.child_name(suffix),
+            "namespace": self.namespace,
+            "labels": self.labels,
+            "ownerReferences": [self.reference | {"controller": True}],
+        }

@@ -1,0 +1,100 @@
+"""The RayCluster that holds a job's GPUs while it calibrates."""
+
+from typing import Final
+
+from quantcal_api.job import GROUP
+from quantcal_api.pods import Role
+from quantcal_operator.children.identity import Manifest, Owner
+from quantcal_operator.children.pod import NODE_IP_VARIABLE, POD_IP, Blueprint, Extras, pod_template
+from quantcal_operator.children.resources import gpus
+from quantcal_operator.children.volumes import HOME, annotation_as_file
+
+RAY_ROLES: Final = (Role.HEAD, Role.CALIBRATE)
+
+_SUFFIX: Final = "ray"
+_GCS_PORT: Final = 6379
+_RAYLET_PORT: Final = 6380
+_BOOTSTRAP_ANNOTATION: Final = f"{GROUP}/ray-bootstrap"
+# The head's Service selects on KubeRay's values for these.
+_KUBERAY_LABELS: Final = ("app.kubernetes.io/name", "app.kubernetes.io/created-by")
+
+# KubeRay pastes these into a shell command, so no text from a spec may be among them.
+_START_PARAMS: Final = {
+    "node-ip-address": f"${NODE_IP_VARIABLE}",
+    "node-manager-port": str(_RAYLET_PORT),
+    # Results travel through object storage. By default Ray would take 30% of the memory.
+    "object-store-memory": str(256 * 2**20),
+}
+
+# KubeRay's own probes ask the dashboard, which is off. A raylet listens once it has joined.
+_RAYLET_IS_UP: Final = {"tcpSocket": {"port": _RAYLET_PORT}, "timeoutSeconds": 5}
+_PROBES: Final = {
+    "startupProbe": _RAYLET_IS_UP | {"periodSeconds": 2, "failureThreshold": 150},
+    "readinessProbe": _RAYLET_IS_UP | {"periodSeconds": 5},
+    "livenessProbe": _RAYLET_IS_UP | {"periodSeconds": 10, "failureThreshold": 12},
+}
+# A Ray pod has nothing to save, and its GPUs are wanted back.
+_QUICK_EXIT: Final = {"terminationGracePeriodSeconds": 5}
+
+
+def ray_address(owner: Owner) -> str:
+    return f"{owner.child_name(_SUFFIX)}-head-svc:{_GCS_PORT}"
+
+
+def ray_cluster(blueprint: Blueprint) -> Manifest:
+    return {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayCluster",
+        "metadata": blueprint.owner.child_metadata(_SUFFIX),
+        "spec": {"headGroupSpec": _head(blueprint), "workerGroupSpecs": [_workers(blueprint)]},
+    }
+
+
+def _head(blueprint: Blueprint) -> Manifest:
+    extras = Extras(
+        pod=_QUICK_EXIT,
+        container=_PROBES | {"ports": [{"name": "gcs-server", "containerPort": _GCS_PORT}]},
+        env={NODE_IP_VARIABLE: POD_IP},
+        # Without this file the head asks cloud metadata addresses where it is running.
+        annotations={_BOOTSTRAP_ANNOTATION: "{}"},
+        mounts=[annotation_as_file(_BOOTSTRAP_ANNOTATION, f"{HOME}/ray_bootstrap_config.yaml")],
+    )
+    return {
+        "rayStartParams": {
+            **_START_PARAMS,
+            "num-cpus": "0",
+            "num-gpus": "0",
+            "include-dashboard": "false",
+            "disable-usage-stats": "true",
+            "no-monitor": "true",
+        },
+        "template": _ray_pod(blueprint, Role.HEAD, extras),
+    }
+
+
+def _workers(blueprint: Blueprint) -> Manifest:
+    parallelism = blueprint.spec.parallelism
+    extras = Extras(
+        pod=_QUICK_EXIT, container=_PROBES, env={NODE_IP_VARIABLE: POD_IP, "VLLM_HOST_IP": POD_IP}
+    )
+    return {
+        "groupName": "engines",
+        "replicas": parallelism.data_parallel,
+        "minReplicas": parallelism.data_parallel,
+        "maxReplicas": parallelism.data_parallel,
+        "numOfHosts": parallelism.hosts_per_replica,
+        "rayStartParams": {
+            **_START_PARAMS,
+            # One for each tensor-parallel rank, so that placement is the same with no GPUs.
+            "num-cpus": str(parallelism.gpus_per_host),
+            "num-gpus": str(gpus(blueprint.spec, Role.CALIBRATE)),
+        },
+        "template": _ray_pod(blueprint, Role.CALIBRATE, extras),
+    }
+
+
+def _ray_pod(blueprint: Blueprint, role: Role, extras: Extras) -> Manifest:
+    template = pod_template(blueprint, role, extras)
+    for label in _KUBERAY_LABELS:
+        template["metadata"]["labels"].pop(label, None)
+    return template

@@ -1,0 +1,55 @@
+"""What a pod asks the scheduler for: the user's figures, else ours, and the plan's GPUs."""
+
+import math
+from typing import Final
+
+from quantcal_api.locations import split_claim
+from quantcal_api.outcome import PlanSummary
+from quantcal_api.pods import Role
+from quantcal_api.spec import Spec
+from quantcal_operator.children.identity import Manifest
+
+GPU: Final = "nvidia.com/gpu"
+
+_MIB: Final = 2**20
+_LARGEST_STAGED_FILE: Final = 5 * 2**30
+_LOGS_AND_KERNELS: Final = 512 * _MIB
+
+# Requests only. A limit that suited one model would kill the pods of a larger one.
+_DEFAULT_REQUESTS: Final[dict[Role, dict[str, str]]] = {
+    Role.PREPARE: {"cpu": "1", "memory": "2Gi"},
+    Role.HEAD: {"cpu": "500m", "memory": "2Gi"},
+    Role.CALIBRATE: {"cpu": "2", "memory": "8Gi"},
+    Role.DRIVER: {"cpu": "500m", "memory": "2Gi"},
+    Role.MERGE: {"cpu": "1", "memory": "4Gi"},
+    Role.QUANTIZE: {"cpu": "2", "memory": "8Gi"},
+}
+
+
+def gpus(spec: Spec, role: Role) -> int:
+    holds_gpus = role is Role.CALIBRATE and spec.engine.device != "cpu"
+    return spec.parallelism.gpus_per_host if holds_gpus else 0
+
+
+def resources(spec: Spec, role: Role, plan: PlanSummary | None) -> Manifest:
+    asked = spec.pods.for_role(role).resources
+    defaults = dict(_DEFAULT_REQUESTS[role])
+    if plan and (cached := _cached_bytes(spec, role, plan.model_bytes)):
+        defaults["ephemeral-storage"] = f"{math.ceil((cached + _LOGS_AND_KERNELS) / _MIB)}Mi"
+    # Where the user gave only a limit, Kubernetes requests as much, and ours might exceed it.
+    requests = {name: amount for name, amount in defaults.items() if name not in asked.limits}
+    held = {GPU: count} if (count := gpus(spec, role)) else {}
+    return {"requests": {**requests, **asked.requests, **held}, "limits": {**asked.limits, **held}}
+
+
+def _cached_bytes(spec: Spec, role: Role, model_bytes: int) -> int:
+    """The most that the pod keeps in its cache folder at once."""
+    mounted = spec.model.cache_claim is not None or split_claim(spec.model.uri) is not None
+    fetched = 0 if mounted else model_bytes
+    if role is Role.CALIBRATE:
+        return fetched
+    if role is Role.QUANTIZE:
+        # Object storage is read by ranges, but the Hub's files are fetched whole.
+        source = fetched if spec.model.uri.startswith("hf://") else 0
+        return source + min(model_bytes, _LARGEST_STAGED_FILE)
+    return 0

@@ -1,0 +1,95 @@
+"""The CEL rules by which the API server refuses a job before the operator sees it."""
+
+from typing import NamedTuple
+
+from pydantic.alias_generators import to_camel
+
+from quantcal_api import pods, spec
+from quantcal_api.base import ApiModel
+
+
+class Rule(NamedTuple):
+    rule: str
+    message: str
+
+
+NAME_FITS_A_LABEL = Rule(
+    "self.metadata.name.size() <= 63", "the name must be at most 63 characters long"
+)
+
+MIRRORED: dict[type[ApiModel], list[Rule]] = {
+    spec.Model: [
+        Rule(
+            "!has(self.revision) || self.uri.startsWith('hf://')",
+            "revision applies only to hf:// models",
+        )
+    ],
+    spec.Parallelism: [
+        Rule(
+            "self.tensorParallel <= self.gpusPerNode || self.placementStrategy != 'STRICT_PACK'",
+            "STRICT_PACK needs tensorParallel to be at most gpusPerNode",
+        ),
+        Rule(
+            "self.tensorParallel <= self.gpusPerNode"
+            " || self.tensorParallel % self.gpusPerNode == 0",
+            "a tensorParallel above gpusPerNode must be a multiple of it",
+        ),
+    ],
+    spec.KvSearch: [
+        Rule(
+            "self.minMultiplier <= self.maxMultiplier",
+            "minMultiplier must not exceed maxMultiplier",
+        )
+    ],
+    spec.KvCalibration: [
+        Rule(
+            "!has(self.search) || self.granularity != 'none'",
+            "search needs a granularity other than none",
+        )
+    ],
+    spec.Spec: [
+        Rule(
+            "!has(self.quantization) || !has(self.quantization.kvCache)"
+            " || self.calibration.kvCache.granularity != 'none'",
+            "quantization.kvCache needs a calibration.kvCache.granularity other than none",
+        )
+    ],
+    pods.EnvVar: [Rule("has(self.value) != has(self.valueFrom)", "set either value or valueFrom")],
+}
+"""The models' own validators, said again in CEL."""
+
+EDITABLE = ("pods", "suspend", "backoff_limit", "active_deadline_seconds")
+"""The fields of the spec that leave the results alone. Every other one is immutable."""
+
+
+def _not_local(field: str) -> Rule:
+    uri = f"self.{field}"
+    return Rule(
+        f"!has({uri}) || ({uri}.matches('^[a-z0-9]+://[^/.]') && !{uri}.startsWith('file:'))",
+        f"{field} must be like s3://BUCKET/PATH or pvc://CLAIM/PATH:"
+        " a local path would be inside a pod, and vanish with it",
+    )
+
+
+def _immutable(field: str) -> Rule:
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return Rule(
+        f"has({new}) ? has({old}) && {new} == {old} : !has({old})",
+        f"{field} cannot be changed: create a job with another name, or delete this one first",
+    )
+
+
+_CLUSTER_ONLY: dict[type[ApiModel], list[Rule]] = {
+    spec.Model: [_not_local("uri")],
+    spec.Dataset: [_not_local("uri")],
+    spec.Output: [_not_local("uri"), _not_local("calibrationUri"), _not_local("modelUri")],
+    spec.Spec: [
+        _immutable(field.alias or to_camel(name))
+        for name, field in spec.Spec.model_fields.items()
+        if name not in EDITABLE
+    ],
+}
+
+
+def rules_for(model: type[ApiModel]) -> list[Rule]:
+    return MIRRORED.get(model, []) + _CLUSTER_ONLY.get(model, [])

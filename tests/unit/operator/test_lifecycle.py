@@ -1,0 +1,165 @@
+"""A job's way from apply to its end, through the controller and the pure reconcile."""
+
+import pytest
+
+from quantcal_operator.kube import KubeError
+from tests.unit.operator.world import PLAN, World, condition, exited
+
+FP8 = {"scheme": "fp8-static"}
+CHILDREN = ["prepare", "ray", "calibrate", "merge", "quantize"]
+
+
+def holding(world):
+    return {each["type"] for each in world.status["conditions"] if each["status"] == "True"}
+
+
+def test_stages_run_in_order_and_the_gpus_go_before_the_merger_comes():
+    world = World(quantization=FP8).advance_to(None)
+
+    assert [write for write in world.writes if write != "status"] == [
+        "create prepare",
+        "create ray",
+        "create calibrate",
+        "delete ray",
+        "create merge",
+        "create quantize",
+    ]
+    phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Succeeded"]
+    assert world.events == [("Normal", phase) for phase in phases]
+    assert holding(world) == {"Ready"}
+    assert world.status["plan"] == PLAN
+    assert world.status["outputs"] == {
+        "calibration": "s3://artifacts/tiny/calibration",
+        "model": "s3://artifacts/tiny/model",
+    }
+
+
+def test_without_quantization_the_job_ends_with_the_merge():
+    world = World().advance_to(None)
+
+    assert world.status["phase"] == "Succeeded"
+    assert "quantize" not in world.children
+    assert world.status["outputs"] == {"calibration": "s3://artifacts/tiny/calibration"}
+
+
+def test_the_driver_waits_for_workers_that_kuberay_has_yet_to_create():
+    world = World().advance_to("ray")
+    world.set_status("ray", condition("RayClusterProvisioned"), desiredWorkerReplicas=2)
+
+    assert world.standing == ("Provisioning", "Starting")
+    assert holding(world) == {"Reconciling"}
+    assert "calibrate" not in world.children
+
+
+@pytest.mark.parametrize("point", [*CHILDREN, None])
+def test_a_hundred_passes_with_nothing_changed_write_nothing(point):
+    world = World(quantization=FP8).advance_to(point)
+    before = list(world.writes), list(world.events)
+
+    for _ in range(100):
+        world.wait(1)
+
+    assert (world.writes, world.events) == before
+
+
+@pytest.mark.parametrize("child", CHILDREN)
+def test_a_crash_between_acting_and_writing_the_status_changes_nothing(child):
+    undisturbed = World(quantization=FP8).advance_to(child)
+    undisturbed.finish(child)
+    world = World(quantization=FP8).advance_to(child)
+    if child != "ray":
+        world.add_pod(child, exited(0, {"plan": PLAN}))
+
+    world.errors["status"] = KubeError(500, "crash")
+    with pytest.raises(KubeError):
+        world.finish(child)
+    world.errors.clear()
+    world.run_pass()
+
+    assert world.status == undisturbed.status
+    assert world.writes == undisturbed.writes
+
+
+def test_a_status_that_lost_a_race_is_decided_again_at_once():
+    world = World()
+    world.errors["status"] = KubeError(409, "the object has been modified")
+
+    assert world.run_pass() == 0
+    assert world.events == []
+
+
+@pytest.mark.parametrize(("point", "left"), [("merge", {"merge"}), (None, set())])
+def test_finished_stages_do_not_rerun_when_their_children_are_gone(point, left):
+    world = World().advance_to(point)
+    phase = world.status["phase"]
+    world.children.clear()
+    world.pods.clear()
+    world.run_pass()
+
+    assert set(world.children) == left
+    assert world.status["phase"] == phase
+
+
+def test_prepare_reruns_if_its_pod_went_before_the_plan_was_read():
+    world = World().advance_to("prepare")
+    world.set_status("prepare", condition("Complete"))
+    world.run_pass()
+
+    assert world.writes.count("create prepare") == 2
+    assert "ray" not in world.children
+
+
+def test_a_job_that_is_being_deleted_gets_no_children():
+    world = World()
+    world.job["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
+
+    assert world.run_pass() is None
+    assert world.writes == []
+
+
+def test_suspend_frees_the_gpus_and_resume_waits_for_the_old_pods():
+    world = World().advance_to("calibrate")
+    world.add_pod("ray", {"phase": "Running"})
+
+    assert world.edit(suspend=True) is None
+    assert set(world.children) == {"prepare"}
+    assert (world.status["phase"], holding(world)) == ("Suspended", set())
+
+    world.edit(suspend=False)
+    assert set(world.children) == {"prepare"}
+    world.pods.pop()
+    world.run_pass()
+    assert set(world.children) == {"prepare", "ray"}
+    assert world.status["observedGeneration"] == 3
+
+
+def test_the_deadline_is_met_to_the_second_and_frees_the_gpus():
+    world = World(activeDeadlineSeconds=100).advance_to("calibrate")
+
+    assert world.wait(97) == 3
+    world.wait(3)
+
+    assert world.standing == ("Failed", "DeadlineExceeded")
+    assert holding(world) == {"Stalled"}
+    assert set(world.children) == {"prepare"}
+
+
+def test_the_deadline_starts_again_on_resume():
+    world = World(activeDeadlineSeconds=100).advance_to("ray")
+    world.wait(90)
+    world.edit(suspend=True)
+    world.wait(1000)
+    world.edit(suspend=False)
+    world.wait(99)
+
+    assert world.status["phase"] == "Provisioning"
+
+
+def test_an_edit_to_a_finished_job_is_acknowledged_and_starts_nothing():
+    world = World().advance_to(None)
+    finished_at = world.status["completionTime"]
+    world.wait(60)
+    world.edit(suspend=True)
+
+    assert (world.status["phase"], world.status["completionTime"]) == ("Succeeded", finished_at)
+    assert world.status["conditions"][0]["observedGeneration"] == 2

@@ -1,0 +1,127 @@
+"""A job that waits or fails says why."""
+
+import pytest
+
+from quantcal_operator.kube import KubeError
+from tests.unit.operator.world import World, condition, exited
+
+NO_GPUS = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
+UNSCHEDULABLE = {"phase": "Pending", "conditions": [condition("PodScheduled", "False", NO_GPUS)]}
+STORAGE_FAULT = exited(1, {"failure": {"cause": "StorageFault", "message": "connection reset"}})
+NOT_FINITE = exited(2, {"failure": {"cause": "NotFinite", "message": "NaN in layer 1"}})
+
+
+def waiting(reason, message=""):
+    state = {"waiting": {"reason": reason, "message": message}}
+    return {"phase": "Pending", "initContainerStatuses": [{"name": "init", "state": state}]}
+
+
+@pytest.mark.parametrize(
+    ("child", "pod", "reason", "words"),
+    [
+        ("ray", UNSCHEDULABLE, "Unschedulable", NO_GPUS),
+        ("merge", UNSCHEDULABLE, "Unschedulable", NO_GPUS),
+        ("ray", waiting("ErrImagePull", "no such image"), "ContainerNotStarting", "no such image"),
+        ("prepare", waiting("ContainerCreating"), "Starting", "Waiting for the pods of Job"),
+        ("prepare", {"phase": "Running"}, "Running", "is running"),
+        ("calibrate", STORAGE_FAULT, "Retrying", "StorageFault: connection reset"),
+    ],
+)
+def test_a_pod_s_state_reaches_the_status(child, pod, reason, words):
+    world = World().advance_to(child)
+    phase = world.status["phase"]
+    world.add_pod(child, pod)
+
+    assert world.standing == (phase, reason)
+    assert words in world.message
+
+
+def test_a_replacement_worker_with_no_gpu_is_reported_during_calibration():
+    world = World().advance_to("calibrate")
+    world.add_pod("calibrate", {"phase": "Running"})
+    world.add_pod("ray", UNSCHEDULABLE)
+
+    assert world.standing == ("Calibrating", "Unschedulable")
+
+
+def test_the_deadline_s_message_keeps_the_scheduler_s():
+    world = World(activeDeadlineSeconds=60).advance_to("ray")
+    world.add_pod("ray", UNSCHEDULABLE)
+    world.wait(60)
+
+    assert NO_GPUS in world.status["failure"]["message"]
+    assert world.events[-2:] == [("Warning", "Unschedulable"), ("Warning", "DeadlineExceeded")]
+
+
+@pytest.mark.parametrize(
+    ("pods", "cause", "words"),
+    [
+        ([NOT_FINITE], "NotFinite", "NaN in layer 1"),
+        ([NOT_FINITE, exited(143)], "NotFinite", "NaN in layer 1"),
+        ([exited(1), STORAGE_FAULT], "StorageFault", "connection reset"),
+        ([exited(137, reason="OOMKilled")], "OutOfMemory", "spec.pods.driver.resources"),
+        ([exited(2, "not an outcome")], "PodFailed", "exited with code 2"),
+        ([exited(137) | {"message": "low on storage"}], "PodFailed", "low on storage"),
+        ([], "PodFailed", "backoff limit"),
+    ],
+)
+def test_a_failed_stage_names_its_cause_and_frees_the_gpus(pods, cause, words):
+    world = World().advance_to("calibrate")
+    for pod in pods:
+        world.add_pod("calibrate", pod)
+    world.set_status("calibrate", condition("Failed", message="reached the backoff limit"))
+
+    assert world.standing == ("Failed", cause)
+    assert world.status["failure"]["cause"] == cause
+    assert words in world.status["failure"]["message"]
+    assert set(world.children) == {"prepare", "calibrate"}
+
+
+def test_a_prepare_that_leaves_no_plan_fails_instead_of_looping():
+    world = World().advance_to("prepare")
+    world.add_pod("prepare", exited(0))
+    world.set_status("prepare", condition("Complete"))
+
+    assert world.standing == ("Failed", "PodFailed")
+    assert "left no plan" in world.message
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "words"),
+    [
+        (KubeError(404, "page not found"), "KubeRayMissing", "install the KubeRay operator"),
+        (KubeError(403, "exceeded quota"), "CreationRefused", "exceeded quota"),
+    ],
+)
+def test_a_refused_child_is_reported_once_and_tried_again(error, reason, words):
+    world = World().advance_to("prepare")
+    world.errors["RayCluster"] = error
+    world.finish("prepare")
+    writes = len(world.writes)
+
+    assert world.wait(60) is not None
+    assert world.standing == ("Provisioning", reason)
+    assert words in world.message
+    assert len(world.writes) == writes
+
+    world.errors.clear()
+    world.run_pass()
+    assert "ray" in world.children
+
+
+def test_a_pod_that_kuberay_cannot_create_is_reported():
+    world = World().advance_to("ray")
+    world.set_status("ray", condition("ReplicaFailure", message="exceeded quota: gpus"))
+
+    assert (world.standing[1], world.message) == ("CreationRefused", "exceeded quota: gpus")
+
+
+def test_a_spec_that_the_models_refuse_fails_by_name():
+    world = World(engine={"devise": "cpu"})
+    world.run_pass()
+
+    assert world.status["failure"] == {
+        "cause": "InvalidSpec",
+        "message": "engine.devise: unknown field",
+    }
+    assert world.children == {}
