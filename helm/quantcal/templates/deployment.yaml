@@ -1,0 +1,56 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "quantcal.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "quantcal.labels" . | nindent 4 }}
+spec:
+  # One operator at a time, through an upgrade too. Running stages go on without it.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      {{- include "quantcal.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "quantcal.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "quantcal.name" . }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: {{ include "quantcal.image" (list .Values.operator.image .Chart) | quote }}
+          imagePullPolicy: {{ .Values.operator.image.pullPolicy }}
+          args:
+            - --worker-image
+            - {{ include "quantcal.image" (list .Values.worker.image .Chart) | quote }}
+          ports:
+            - name: health
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            {{- toYaml .Values.operator.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            readOnlyRootFilesystem: true
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- with get $.Values.operator $field }}
+      {{ $field }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}

@@ -1,0 +1,85 @@
+"""What the API server makes of the generated CRD, with no operator running."""
+
+import json
+
+import pytest
+
+from tests.cluster.product import ROOT, Job, document
+
+MINIMAL = {
+    "model": {"uri": "s3://models/tiny"},
+    "dataset": {"uri": "s3://data/rows.jsonl"},
+    "output": {"uri": "s3://artifacts/tiny"},
+}
+NO_KV = {"kvCache": {"granularity": "none"}}
+FP8 = {"scheme": "fp8-static"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def crd(cluster):
+    files = f"--filename={ROOT / 'crds'}"
+    cluster.kubectl("apply", files)
+    cluster.kubectl("wait", "--for=condition=Established", files)
+    yield
+    cluster.kubectl("delete", files)
+
+
+def refusal(cluster, name, spec):
+    job = json.dumps(document(name, spec))
+    answer = cluster.kubectl("create", "--dry-run=server", "--filename=-", stdin=job, check=False)
+    assert answer.returncode != 0
+    return answer.stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"engine": {"devise": "cpu"}}, 'unknown field "spec.engine.devise"'),
+        ({"engine": {"gpuMemoryUtilization": 0}}, "should be greater than 0"),
+        ({"model": {"uri": "s3://m/tiny", "revision": "main"}}, "only to hf:// models"),
+        ({"parallelism": {"tensorParallel": 12}}, "must be a multiple"),
+        (
+            {"parallelism": {"tensorParallel": 16, "placementStrategy": "STRICT_PACK"}},
+            "STRICT_PACK needs",
+        ),
+        ({"calibration": {"kvCache": {"search": {"minMultiplier": 17}}}}, "must not exceed"),
+        ({"calibration": {"kvCache": {"granularity": "none", "search": {}}}}, "search needs"),
+        ({"calibration": NO_KV, "quantization": FP8 | {"kvCache": {}}}, "kvCache needs"),
+        ({"pods": {"merge": {"env": [{"name": "A"}]}}}, "either value or valueFrom"),
+        ({"model": {"uri": "models/tiny"}}, "a local path"),
+        ({"dataset": {"uri": "file://data/rows.jsonl"}}, "a local path"),
+        ({"output": {"uri": "s3://artifacts/tiny", "modelUri": "/out"}}, "a local path"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_spec_is_refused_in_words(cluster, fields, words):
+    assert words in refusal(cluster, "bad", MINIMAL | fields)
+
+
+def test_a_name_too_long_for_a_label_is_refused(cluster):
+    assert "at most 63 characters" in refusal(cluster, "a" * 64, MINIMAL)
+
+
+def test_a_new_job_has_its_defaults_and_reads_as_not_yet_seen(cluster, namespace):
+    job = Job(cluster, namespace, "new", MINIMAL)
+
+    spec = cluster.get("calibrationjob", "new", namespace)["spec"]
+    assert (spec["dataset"]["samples"], spec["parallelism"]["gpusPerNode"]) == (512, 8)
+    assert job.status() == {"observedGeneration": -1, "phase": "Pending"}
+    assert job.kubectl("get", "--no-headers").stdout.split()[:4] == ["new", "Pending", "1", "1"]
+
+
+def test_what_a_job_computes_cannot_be_edited_but_how_it_runs_can(cluster, namespace):
+    spec = MINIMAL | {"engine": {"args": {"block_size": 16}}}
+    job = Job(cluster, namespace, "fixed", spec)
+
+    for field, value in [
+        ("dataset", {"samples": 8}),
+        ("engine", {"args": {"block_size": 32}}),
+        ("quantization", FP8),
+    ]:
+        assert f"{field} cannot be changed" in job.edit(check=False, **{field: value}).stderr
+    job.edit(suspend=True, backoffLimit=9, activeDeadlineSeconds=60, pods={"image": "other"})
+    cluster.apply(document("fixed", spec), namespace)
+
+    assert cluster.get("calibrationjob", "fixed", namespace)["metadata"]["generation"] == 2
