@@ -1,5 +1,7 @@
 """The base of every API model: camelCase outside, snake_case inside, no unknown fields."""
 
+from typing import Any, Self
+
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
@@ -14,6 +16,10 @@ class ApiModel(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
+
+    def changed(self, **fields: Any) -> Self:
+        """A copy with other values, which are not validated."""
+        return self.model_copy(update=fields)
 
 
 def explain(error: ValidationError) -> str:

@@ -48,6 +48,9 @@ class Parallelism(ApiModel):
     """A replica wider than this spans hosts."""
     placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
     """How Ray places the GPUs of one replica."""
+    unit_timeout_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
+    """A replica that is silent for this long loses its unit to another. By default 15 minutes
+    on GPUs and 6 hours on CPUs."""
 
     @model_validator(mode="after")
     def _replica_fits_its_hosts(self) -> Self:

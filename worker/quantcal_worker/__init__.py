@@ -1,0 +1,10 @@
+"""The worker: what the pods run, and what `quantcal run` runs on one machine.
+
+Data moves one way, and `stages` tells the story:
+
+    source, planning   a model and a dataset become a plan
+    ranks, engine      replicas of vLLM run the plan's units
+    collect            what the engine's taps see is reduced on the device
+    statistics         partial results merge into the JSON artifacts
+    checkpoint         the source's tensors and the artifacts become a checkpoint
+"""

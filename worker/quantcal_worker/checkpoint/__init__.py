@@ -1,0 +1,1 @@
+"""Writes a quantized checkpoint by streaming the source's tensors. The model is never built."""

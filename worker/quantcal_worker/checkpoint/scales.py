@@ -1,0 +1,56 @@
+"""Activation and KV scales, read from the JSON artifacts. There are no default scales."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from quantcal_api.outcome import Cause
+from quantcal_worker import fp8
+from quantcal_worker.errors import StageError
+from quantcal_worker.statistics import names
+from quantcal_worker.storage import Folder
+
+
+@dataclass(frozen=True)
+class Scales:
+    ranges: dict[str, Any]
+    tuned: dict[str, float]
+
+    @classmethod
+    def load(cls, folder: Folder) -> Self:
+        present = folder.files()
+
+        def union(*files: str) -> dict[str, Any]:
+            artifacts = [json.loads(folder.read(file)) for file in files if file in present]
+            return {key: value for artifact in artifacts for key, value in artifact.items()}
+
+        return cls(
+            union(names.ACTIVATIONS),
+            union(names.TUNED_SCALES, names.TUNED_SCALES_PER_HEAD),
+        )
+
+    def of_input(self, module: str) -> torch.Tensor:
+        seen = self._range(module)
+        return fp8.scale_for(max(-seen["min"], seen["max"])).reshape(1)
+
+    def of_cache(self, attention: str, side: str) -> torch.Tensor:
+        """[1], or [heads, 1, 1] if the ranges are per head. A searched scale wins."""
+        key = names.cache_key(f"{attention}.attn", side)
+        seen = self._range(key)
+        if not isinstance(seen["min"], list):
+            return self._cache_scale(key, None, seen["min"], seen["max"]).reshape(1)
+        heads = enumerate(zip(seen["min"], seen["max"], strict=True))
+        scales = [self._cache_scale(key, head, low, high) for head, (low, high) in heads]
+        return torch.stack(scales).reshape(-1, 1, 1)
+
+    def _cache_scale(self, key: str, head: int | None, low: float, high: float) -> torch.Tensor:
+        if self.tuned:
+            return torch.tensor(self.tuned[names.tuned_scale_key(key, head)], dtype=torch.float32)
+        return fp8.scale_for(max(-low, high))
+
+    def _range(self, key: str) -> Any:
+        if key not in self.ranges:
+            raise StageError(Cause.COUNT_MISMATCH, f"the artifacts hold no range for {key}")
+        return self.ranges[key]

@@ -1,0 +1,163 @@
+"""The `quantcal` command. Each stage is imported when it runs, so that --help is quick."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantcal_api import locations
+from quantcal_api.outcome import PlanSummary
+from quantcal_api.spec import Spec
+from quantcal_worker.engine.environment import NO_TELEMETRY
+from quantcal_worker.jobfile import load_spec
+from quantcal_worker.reporting import conclude
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+JobFile = Annotated[Path, typer.Argument(help="A CalibrationJob, as YAML or JSON.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another job's results.")]
+RayAddress = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Calibrate on this Ray cluster.")
+]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
+OutcomeFile = Annotated[Path | None, typer.Option(help="Write how the stage ended here, as JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"quantcal {version('quantcal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show the version."),
+    ] = False,
+) -> None:
+    """Calibrate and quantize language models."""
+    os.environ.update(NO_TELEMETRY)
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overwrite: Overwrite = False,
+    ray_address: RayAddress = None,
+    verbose: Verbose = False,
+) -> None:
+    """Run every stage from this machine."""
+
+    def action() -> None:
+        spec = _load(job, overwrite=overwrite, ray_address=ray_address, verbose=verbose)
+        from quantcal_worker.stages.pipeline import run
+
+        run(spec, ray_address)
+        print(f"Artifacts:  {locations.calibration_uri(spec.output)}")
+        if spec.quantization:
+            print(f"Checkpoint: {locations.model_uri(spec.output)}")
+
+    conclude(action, None)
+
+
+@app.command()
+def plan(
+    job: JobFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a job and show its size. No engine starts, and nothing is written."""
+
+    def action() -> None:
+        spec = _load(job)
+        from quantcal_worker.stages.prepare import check
+
+        summary = check(spec).plan.summary
+        lines = (f"{name + ':':<13}{value}" for name, value in summary.model_dump().items())
+        print(summary.model_dump_json() if as_json else "\n".join(lines))
+
+    conclude(action, None)
+
+
+@app.command()
+def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFile = None) -> None:
+    """Check the job, claim its output and store its plan."""
+
+    def action() -> PlanSummary:
+        from quantcal_worker.stages.prepare import prepare
+
+        return prepare(_load(job, overwrite=overwrite)).summary
+
+    conclude(action, outcome_file)
+
+
+@app.command()
+def calibrate(
+    job: JobFile,
+    ray_address: RayAddress = None,
+    verbose: Verbose = False,
+    outcome_file: OutcomeFile = None,
+) -> None:
+    """Run the planned units that have no result yet."""
+
+    def action() -> None:
+        from quantcal_worker.stages.calibrate import calibrate
+
+        calibrate(_load(job, verbose=verbose), ray_address)
+
+    conclude(action, outcome_file)
+
+
+@app.command()
+def merge(job: JobFile, outcome_file: OutcomeFile = None) -> None:
+    """Merge the units' results into the JSON artifacts."""
+
+    def action() -> None:
+        from quantcal_worker.stages.merge import merge
+
+        merge(_load(job))
+
+    conclude(action, outcome_file)
+
+
+@app.command()
+def quantize(
+    job: JobFile,
+    index: Annotated[
+        int | None,
+        typer.Option(min=0, envvar="JOB_COMPLETION_INDEX", help="Write only this writer's share."),
+    ] = None,
+    outcome_file: OutcomeFile = None,
+) -> None:
+    """Write the checkpoint."""
+
+    def action() -> None:
+        from quantcal_worker.stages.quantize import quantize
+
+        quantize(_load(job), index)
+
+    conclude(action, outcome_file)
+
+
+def _load(
+    job: Path,
+    *,
+    overwrite: bool = False,
+    ray_address: str | None = None,
+    verbose: bool = False,
+) -> Spec:
+    spec = load_spec(job)
+    if verbose:
+        os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
+    if overwrite:
+        spec = spec.changed(output=spec.output.changed(overwrite=True))
+    # This machine's hardware says nothing about a cluster's.
+    if ray_address and spec.engine.device == "auto":
+        spec = spec.changed(engine=spec.engine.changed(device="cuda"))
+    return spec
+
+
+def main() -> None:
+    app(prog_name="quantcal")

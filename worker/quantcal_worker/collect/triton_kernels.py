@@ -1,0 +1,146 @@
+"""The kernels in Triton: one launch and one read for each tensor."""
+
+import torch
+import triton
+import triton.language as tl
+
+from quantcal_worker.collect import triton_histogram
+
+# Tuned on an H100. See docs/performance.md.
+_TILE_VALUES = 4096
+_WIDEST_TILE = 1024
+_HEAD_ROWS = 256
+
+
+def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
+    values = _with_adjacent_columns(values)
+    tokens, width = values.shape
+    rows, columns = _tile(width)
+    _rows_kernel[(triton.cdiv(tokens, rows),)](
+        values, bounds, tokens, values.stride(0), width, rows, columns
+    )
+
+
+def observe_heads(
+    values: torch.Tensor, bounds: torch.Tensor, histogram: torch.Tensor | None
+) -> None:
+    values = _with_adjacent_columns(values)
+    tokens, heads, width = values.shape
+    columns = triton.next_power_of_2(width)
+    _heads_kernel[(heads, triton.cdiv(tokens, _HEAD_ROWS))](
+        values,
+        bounds,
+        histogram,
+        tokens,
+        values.stride(0),
+        values.stride(1),
+        width,
+        _HEAD_ROWS,
+        min(_HEAD_ROWS, _TILE_VALUES // columns),
+        columns,
+        values.is_cuda,
+        num_warps=8,
+    )
+
+
+def _with_adjacent_columns(values: torch.Tensor) -> torch.Tensor:
+    return values if values.stride(-1) == 1 else values.contiguous()
+
+
+def _tile(width: int) -> tuple[int, int]:
+    """The widest tile that divides the width, unless that would be too narrow to read well."""
+    columns = min(max(width & -width, 128), triton.next_power_of_2(width), _WIDEST_TILE)
+    return _TILE_VALUES // columns, columns
+
+
+@triton.jit
+def _widened(
+    low: tl.tensor, high: tl.tensor, tile: tl.tensor, valid: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    tile = tile.to(tl.float32)
+    top = tl.where(tile != tile, float("inf"), tile)
+    return tl.minimum(low, tl.where(valid, top, float("inf"))), tl.maximum(
+        high, tl.where(valid, top, -float("inf"))
+    )
+
+
+@triton.jit
+def _publish(bounds: tl.tensor, low: tl.tensor, high: tl.tensor, valid: tl.tensor) -> None:
+    """Few programs move a bound, and a stale read only costs an atomic that was not needed."""
+    tl.atomic_min(bounds, low, mask=valid & (low < tl.load(bounds, mask=valid)), sem="relaxed")
+    tl.atomic_max(
+        bounds + 1, high, mask=valid & (high > tl.load(bounds + 1, mask=valid)), sem="relaxed"
+    )
+
+
+@triton.jit
+def _row_extremes(
+    values: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    stride: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    low = tl.full((tile_rows, tile_columns), float("inf"), tl.float32)
+    high = -low
+    starts = values + rows[:, None].to(tl.int64) * stride
+    for first in range(0, width, tile_columns):
+        columns = first + tl.arange(0, tile_columns)[None, :]
+        valid = real[:, None] & (columns < width)
+        low, high = _widened(low, high, tl.load(starts + columns, mask=valid), valid)
+    return tl.min(low, 1), tl.max(high, 1)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])
+def _rows_kernel(
+    values: tl.tensor,
+    bounds: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    low, high = _row_extremes(values, rows, rows < tokens, stride, width, tile_rows, tile_columns)
+    _publish(bounds, tl.min(low), tl.max(high), tokens > 0)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])
+def _heads_kernel(
+    values: tl.tensor,
+    bounds: tl.tensor,
+    histogram: tl.tensor,
+    tokens: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    width: tl.constexpr,
+    program_rows: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+    on_gpu: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)
+    first_row = tl.program_id(1) * program_rows
+    columns = tl.arange(0, tile_columns)[None, :]
+    values += head.to(tl.int64) * head_stride + columns
+    if histogram is not None:
+        histogram += head * triton_histogram.BINS
+        leader = tl.load(values + first_row.to(tl.int64) * token_stride, columns < width, other=0)
+        window = triton_histogram.open_window(leader, on_gpu)
+
+    low = tl.full((tile_rows, tile_columns), float("inf"), tl.float32)
+    high = -low
+    for offset in range(0, program_rows, tile_rows):
+        rows = first_row + offset + tl.arange(0, tile_rows)[:, None]
+        valid = (rows < tokens) & (columns < width)
+        tile = tl.load(values + rows.to(tl.int64) * token_stride, mask=valid)
+        low, high = _widened(low, high, tile, valid)
+        if histogram is not None:
+            triton_histogram.count(histogram, window, tile, valid, on_gpu)
+
+    _publish(bounds + 2 * head, tl.min(low), tl.max(high), tokens > 0)
+    if histogram is not None:
+        triton_histogram.close_window(histogram, window, on_gpu)

@@ -1,0 +1,149 @@
+"""The arguments that vLLM starts with, and which of them a user may set."""
+
+import dataclasses
+import difflib
+from pathlib import Path
+from typing import Any
+
+from pydantic.alias_generators import to_snake
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.plan import Plan
+
+_REFUSED = {
+    "would hide tokens from the taps": (
+        *("enable_prefix_caching", "kv_transfer_config", "kv_sharing_fast_prefill"),
+        *(
+            "kv_offloading_size",
+            "enforce_eager",
+            "compilation_config",
+            "optimization_level",
+        ),
+        *(
+            "cudagraph_capture_sizes",
+            "max_cudagraph_capture_size",
+            "moe_backend",
+            "kernel_config",
+        ),
+    ),
+    "would change the values that are measured": (
+        *(
+            "quantization",
+            "quantization_config",
+            "kv_cache_dtype",
+            "enable_lora",
+            "runner",
+        ),
+        *("convert", "model_weights", "hf_config_path"),
+    ),
+    "would split the model in a way that the statistics do not follow": (
+        *(
+            "pipeline_parallel_size",
+            "enable_expert_parallel",
+            "enable_eplb",
+            "enable_dbo",
+        ),
+        *(
+            "decode_context_parallel_size",
+            "prefill_context_parallel_size",
+            "data_parallel_size",
+        ),
+    ),
+    "would change the planned batches": (
+        *("max_num_seqs", "max_model_len", "enable_chunked_prefill", "scheduler_cls"),
+        *(
+            "long_prefill_token_threshold",
+            "speculative_config",
+            "spec_method",
+            "spec_model",
+        ),
+    ),
+    "is set from the job's other fields": (
+        *("model", "revision", "trust_remote_code", "dtype", "tensor_parallel_size"),
+        *(
+            "gpu_memory_utilization",
+            "max_num_batched_tokens",
+            "distributed_executor_backend",
+        ),
+        *("worker_cls", "worker_extension_cls", "skip_tokenizer_init"),
+    ),
+}
+
+# Room past the longest sample for the one token that each request generates.
+_SPARE_POSITIONS = 16
+
+
+def check_user_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns them as vLLM spells them."""
+    spelt = {to_snake(name.lstrip("-")): value for name, value in arguments.items()}
+    for reason, names in _REFUSED.items():
+        for name in sorted(spelt.keys() & set(names)):
+            raise StageError(Cause.INVALID_SPEC, f"engine.args: remove {name}, which {reason}")
+    if spelt.get("load_format") == "dummy":
+        raise StageError(
+            Cause.INVALID_SPEC, "engine.args: use engine.dummyWeights, not load_format"
+        )
+    if spelt:
+        _check_known(spelt)
+    return spelt
+
+
+def _check_known(arguments: dict[str, Any]) -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in sorted(arguments.keys() - set(known)):
+        hint = "".join(
+            f". Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1)
+        )
+        raise StageError(Cause.INVALID_SPEC, f"engine.args: vLLM has no argument {name}{hint}")
+
+
+def engine_arguments(
+    spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool
+) -> dict[str, Any]:
+    """`spans_bundles` says that each TP worker has a bundle of its own in our placement group."""
+    settings = plan.engine
+    on_one_node = "mp" if settings.tensor_parallel > 1 else "uni"
+    longest = max(max(unit.lengths) for unit in plan.units)
+    arguments = {
+        "model": str(folder),
+        "trust_remote_code": spec.model.trust_remote_code,
+        "load_format": "dummy" if settings.dummy_weights else "safetensors",
+        "dtype": settings.dtype,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "distributed_executor_backend": "ray" if spans_bundles else on_one_node,
+        "worker_extension_cls": "quantcal_worker.engine.extension.CalibrationExtension",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "enable_chunked_prefill": True,
+        "max_model_len": longest + _SPARE_POSITIONS,
+        "max_num_batched_tokens": settings.max_batched_tokens,
+        "max_num_seqs": _samples_in_flight(plan),
+        "gpu_memory_utilization": spec.engine.gpu_memory_utilization,
+        "use_tqdm_on_load": False,
+    }
+    if settings.device == "cpu":
+        arguments |= _cpu_cache(plan, longest)
+    return arguments | settings.args
+
+
+def _samples_in_flight(plan: Plan) -> int:
+    """The next batch is scheduled while this one runs. vLLM allows at most one for each token."""
+    widest = max(len(batch) for unit in plan.units for batch in unit.batches)
+    return min(2 * widest, plan.engine.max_batched_tokens)
+
+
+def _cpu_cache(plan: Plan, longest: int) -> dict[str, int]:
+    """Just enough for the batches. Left alone, vLLM would take most of the machine's memory."""
+    block = 32
+    tokens = 2 * max(plan.engine.max_batched_tokens, longest + _SPARE_POSITIONS)
+    return {
+        "block_size": block,
+        "num_gpu_blocks_override": tokens // block + _samples_in_flight(plan) + 2,
+        # Any size here skips the profiling pass. The number of blocks then overrides it.
+        "kv_cache_memory_bytes": 2**26,
+    }

@@ -1,0 +1,126 @@
+"""Causal attention over vLLM's paged cache, in PyTorch.
+
+The cache is [blocks, KV heads, positions in a block, key and value side by side].
+"""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backends.cpu_attn import (
+    CPUAttentionBackend,
+    CPUAttentionBackendImpl,
+)
+
+from quantcal_worker import fp8
+
+
+class TorchAttentionBackend(CPUAttentionBackend):
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return kv_cache_dtype in (None, "auto", "fp8", "fp8_e4m3")
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _MetadataBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return _Attention
+
+
+class _MetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """The base's is abstract."""
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: Any,
+        fast_build: bool = False,
+    ) -> Any:
+        return common_attn_metadata
+
+
+class _Attention(CPUAttentionBackendImpl):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        unusual = self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap
+        if unusual or self.attn_type != "decoder":
+            raise NotImplementedError(
+                "ALiBi, attention sinks, soft caps and encoders need a GPU: set engine.device: cuda"
+            )
+        self._stores_fp8 = self.kv_cache_dtype.startswith("fp8")
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        slots = slot_mapping[: len(key)]
+        real = slots >= 0
+        entries = torch.cat([key, value], dim=-1)[real]
+        if self._stores_fp8:
+            entries = fp8.quantize(entries, self._scales(layer)).view(kv_cache.dtype)
+        block_size = kv_cache.shape[2]
+        kv_cache[slots[real] // block_size, :, slots[real] % block_size] = entries
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        kv_cache: torch.Tensor,
+        attn_metadata: Any,
+        output: torch.Tensor,
+        **_: Any,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # A profiling pass.
+            return output.zero_()
+        starts = attn_metadata.query_start_loc.tolist()
+        for request, length in enumerate(attn_metadata.seq_lens.tolist()):
+            rows = slice(starts[request], starts[request + 1])
+            if rows.start < rows.stop:
+                blocks = attn_metadata.block_table_tensor[request]
+                context = self._context(layer, kv_cache, blocks, length)
+                output[rows] = self._attend(query[rows], context)
+        return output
+
+    def _context(
+        self, layer: Any, kv_cache: torch.Tensor, blocks: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        """One request's keys and values, as [positions, KV heads, key and value]."""
+        positions, block_size = torch.arange(length), kv_cache.shape[2]
+        entries = kv_cache[blocks[positions // block_size].long(), :, positions % block_size]
+        if self._stores_fp8:
+            return entries.view(torch.float8_e4m3fn).float() * self._scales(layer)
+        return entries.float()
+
+    def _attend(self, query: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(len(context))
+        distance = positions[-len(query) :, None] - positions
+        visible = distance >= 0
+        if self.sliding_window > 0:
+            visible &= distance < self.sliding_window
+        keys, values = context.transpose(0, 1)[None].chunk(2, dim=-1)
+        queries = query.float().transpose(0, 1)[None]
+        result = scaled_dot_product_attention(
+            queries, keys, values, visible, scale=self.scale, enable_gqa=True
+        )
+        return result[0].transpose(0, 1)
+
+    def _scales(self, layer: Any) -> torch.Tensor:
+        """One scale for the layer or one for each head, spread over a cache entry."""
+        shape = (self.num_kv_heads, self.head_size)
+        sides = [scale.reshape(-1, 1).expand(shape) for scale in (layer._k_scale, layer._v_scale)]
+        return torch.cat(sides, dim=-1)

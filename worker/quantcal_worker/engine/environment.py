@@ -1,0 +1,54 @@
+"""The environment variables that vLLM reads when it is imported."""
+
+import os
+from typing import Literal
+
+from quantcal_worker.planning.plan import Device
+
+DEVICE_VARIABLE = "QUANTCAL_DEVICE"
+NODE_IP_VARIABLE = "QUANTCAL_NODE_IP"
+
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+_REQUIRED = {
+    # The scheduler runs in our process, so a batch holds exactly the samples that we add.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # A sample of the model's full length needs room for one more token, which is never run.
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+    # A process with storage threads must not fork.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+_ON_A_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    # vLLM's model runner prepares its inputs with Triton kernels, even on a CPU.
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def resolve_device(asked: Device | Literal["auto"]) -> Device:
+    if asked != "auto":
+        return asked
+    return "cuda" if count_gpus() else "cpu"
+
+
+def configure(device: Device) -> None:
+    os.environ.update(NO_TELEMETRY | _REQUIRED | {DEVICE_VARIABLE: device})
+    if device == "cpu":
+        os.environ.update(_ON_A_CPU)
+    # Without this, vLLM opens a socket toward a public address to learn its own.
+    os.environ.setdefault("VLLM_HOST_IP", os.environ.get(NODE_IP_VARIABLE, "127.0.0.1"))
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # The sampled token is thrown away, and this sampler would be compiled at first use.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")

@@ -1,0 +1,16 @@
+"""The one exception that stages raise on purpose."""
+
+from quantcal_api.outcome import Cause
+
+
+class StageError(Exception):
+    """Says what was wrong, where, and what to do. Its cause decides the exit code."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        # Both go into `args`, so that the error survives the trip from a Ray actor.
+        super().__init__(cause, message)
+        self.cause = cause
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,55 @@
+"""The three folders of a job's output, and how a later stage finds what `prepare` left there."""
+
+from contextlib import suppress
+
+from quantcal_api import locations
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.errors import StageError
+from quantcal_worker.output.destination import Claim, Destination
+from quantcal_worker.output.work import Work
+from quantcal_worker.planning.plan import Plan, digest, request_digest
+from quantcal_worker.statistics import names
+from quantcal_worker.storage import Folder
+
+
+class Workspace:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        output, storage = spec.output, spec.storage
+        self._work = Folder.open(locations.work_uri(output), storage)
+        self.calibration = Destination(
+            Folder.open(locations.calibration_uri(output), storage), "calibration"
+        )
+        self.model = Destination(Folder.open(locations.model_uri(output), storage), "model")
+
+    def work(self, fingerprint: str) -> Work:
+        return Work(self._work / fingerprint)
+
+    def check_outside(self, source: Folder) -> None:
+        """Overwriting would delete the source, and any write would change its identity."""
+        for folder in (self.calibration.folder, self.model.folder, self._work):
+            if folder.is_within(source):
+                raise StageError(
+                    Cause.INVALID_SPEC,
+                    f"{folder.uri} is inside the source model: choose another output",
+                )
+
+    def calibration_claim(self, plan: Plan) -> Claim:
+        recipe = digest(self._spec.calibration)
+        return Claim(fingerprint=plan.fingerprint, recipe=recipe, files=list(names.ALL))
+
+    def is_merged(self) -> bool:
+        return names.MANIFEST in self.calibration.folder.files()
+
+    def load_plan(self) -> Plan:
+        if holder := self.calibration.holder():
+            with suppress(FileNotFoundError):
+                plan = self.work(holder.fingerprint).read_plan(request_digest(self._spec))
+                self.calibration.check_held(self.calibration_claim(plan))
+                return plan
+        raise StageError(
+            Cause.STAGE_OUT_OF_ORDER,
+            f"{self._spec.output.uri} has no plan for this job: run `quantcal prepare` first. "
+            "If it has run, another job has taken over the output since",
+        )

@@ -1,0 +1,25 @@
+"""Groups items in order under a budget: samples into batches, tensors into files."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def pack(
+    items: Iterable[Item],
+    size: Callable[[Item], int],
+    budget: int,
+    most: int | None = None,
+) -> Iterator[list[Item]]:
+    """An item that exceeds the budget is a group of its own."""
+    group: list[Item] = []
+    used = 0
+    for item in items:
+        if group and (used + size(item) > budget or len(group) == most):
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += size(item)
+    if group:
+        yield group

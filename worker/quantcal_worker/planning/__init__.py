@@ -1,0 +1,1 @@
+"""Turns a spec, a model and a dataset into a plan, or refuses them."""

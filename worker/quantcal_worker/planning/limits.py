@@ -1,0 +1,39 @@
+"""What the model's config rules out. Each refusal names values that would work."""
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.errors import StageError
+from quantcal_worker.source.config import ModelConfig
+
+DEFAULT_MAX_LENGTH = 16384
+
+
+def check_tensor_parallel(config: ModelConfig, size: int) -> None:
+    if problem := _split_problem(config, size):
+        candidates = range(1, (config.query_heads or size) + 1)
+        working = ", ".join(str(n) for n in candidates if not _split_problem(config, n))
+        raise StageError(
+            Cause.INVALID_PARALLELISM,
+            f"tensorParallel {size} {problem}. These work: {working}",
+        )
+
+
+def _split_problem(config: ModelConfig, size: int) -> str | None:
+    if config.query_heads and config.query_heads % size:
+        return f"does not divide the model's {config.query_heads} attention heads"
+    if config.kv_heads and config.kv_heads % size and size % config.kv_heads:
+        return f"can neither split nor replicate the model's {config.kv_heads} KV heads"
+    if config.mlp_width and config.mlp_width % size:
+        return f"does not divide the model's MLP width of {config.mlp_width}"
+    return None
+
+
+def resolve_max_length(config: ModelConfig, asked: int | None) -> int:
+    limit = config.max_length
+    if asked is None:
+        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+    if limit and asked > limit:
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"dataset.maxLength {asked} is above the model's limit: use {limit} or less",
+        )
+    return asked

@@ -1,0 +1,89 @@
+"""The plan: all that `prepare` decides, so that later stages decide nothing."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import PlanSummary
+from quantcal_api.spec import Spec
+
+Device = Literal["cuda", "cpu"]
+
+
+class Unit(ApiModel):
+    """Consecutive samples that one replica runs, and whose result is stored as one file."""
+
+    index: int
+    batches: list[list[int]]
+    """The length of each sample, batch by batch."""
+    histograms: bool
+    """Whether the KV scale search covers these samples."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [length for batch in self.batches for length in batch]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+
+class EngineSettings(ApiModel):
+    """All about the engine that can change a statistic."""
+
+    version: str
+    device: Device
+    dtype: str
+    tensor_parallel: int
+    max_batched_tokens: int
+    dummy_weights: bool
+    observe_kv: bool
+    args: dict[str, Any]
+
+
+class Plan(ApiModel):
+    format_version: Literal[1] = 1
+    fingerprint: str
+    request: str
+    """The digest of the spec that was planned. See `request_digest`."""
+    commit: str | None
+    """What the revision of a Hub model resolved to."""
+    model_identity: str
+    model_bytes: int
+    engine: EngineSettings
+    units: list[Unit]
+    needed_sites: list[str]
+    """The statistics that the checkpoint cannot do without."""
+
+    @property
+    def summary(self) -> PlanSummary:
+        return PlanSummary(
+            fingerprint=self.fingerprint,
+            samples=sum(len(unit.lengths) for unit in self.units),
+            tokens=sum(unit.tokens for unit in self.units),
+            units=len(self.units),
+            model_bytes=self.model_bytes,
+        )
+
+
+def digest(*parts: object) -> str:
+    """Equal for equal JSON values. A model counts with the fields that differ from the defaults,
+    so that a field added in a later version leaves stored digests alone."""
+
+    def plain(model: ApiModel) -> dict[str, Any]:
+        return model.model_dump(mode="json", exclude_defaults=True)
+
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()
+
+
+def request_digest(spec: Spec) -> str:
+    """Tells whether a stage was given the job that `prepare` planned."""
+    return digest(
+        spec.model.changed(cache_claim=None),
+        spec.dataset,
+        spec.parallelism.tensor_parallel,
+        spec.engine.changed(gpu_memory_utilization=1),
+        spec.calibration,
+        spec.quantization and spec.quantization.changed(parallelism=1),
+    )

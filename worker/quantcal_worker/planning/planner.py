@@ -1,0 +1,109 @@
+"""Checks a job and plans it. No engine starts, and nothing is written to the output."""
+
+import hashlib
+from importlib.metadata import version
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import KvCalibration, Spec
+from quantcal_worker import progress
+from quantcal_worker.engine.arguments import check_user_arguments
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.limits import check_tensor_parallel, resolve_max_length
+from quantcal_worker.planning.plan import (
+    Device,
+    EngineSettings,
+    Plan,
+    digest,
+    request_digest,
+)
+from quantcal_worker.planning.rows import read_rows
+from quantcal_worker.planning.tokens import Encoder, TokenIds
+from quantcal_worker.planning.units import cut_into_units
+from quantcal_worker.source.model import SourceModel
+
+
+def make_plan(
+    spec: Spec, source: SourceModel, device: Device, needed_sites: list[str]
+) -> tuple[Plan, list[TokenIds]]:
+    _check_model(spec, source)
+    samples = _read_samples(spec, source)
+    engine = _engine_settings(spec, device)
+    lengths = [len(sample) for sample in samples]
+    searched = _searched_samples(spec.calibration.kv_cache, len(samples))
+    units = cut_into_units(lengths, engine.max_batched_tokens, searched)
+
+    token_hash = hashlib.sha256()
+    for sample in samples:
+        token_hash.update(sample.tobytes())
+    identity = model_identity(source)
+    plan = Plan(
+        fingerprint=digest(identity, token_hash.hexdigest(), engine, units),
+        request=request_digest(spec),
+        commit=source.origin.commit,
+        model_identity=identity,
+        model_bytes=sum(file.size for file in (source.weight_files | source.side_files).values()),
+        engine=engine,
+        units=units,
+        needed_sites=needed_sites,
+    )
+    return plan, samples
+
+
+def model_identity(source: SourceModel) -> str:
+    """Weights count by size and version: hashing hundreds of gigabytes would take too long."""
+    code = {name: file for name, file in source.side_files.items() if name.endswith(".py")}
+    files = {name: (file.size, file.version) for name, file in (source.weight_files | code).items()}
+    return digest(source.config.document, files)
+
+
+def open_planned_source(spec: Spec, plan: Plan) -> SourceModel:
+    """The model as a later stage finds it, which must be as `prepare` found it."""
+    source = SourceModel(spec.model.changed(revision=plan.commit), spec.storage)
+    if model_identity(source) != plan.model_identity:
+        raise StageError(Cause.INVALID_MODEL, f"{source.uri} has changed since the job was planned")
+    return source
+
+
+def _check_model(spec: Spec, source: SourceModel) -> None:
+    check_tensor_parallel(source.config, spec.parallelism.tensor_parallel)
+    if source.config.quantization:
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"{source.uri} is quantized already: use its 16-bit original",
+        )
+    if not spec.engine.dummy_weights and not source.tensors:
+        raise StageError(Cause.INVALID_MODEL, f"the weights of {source.uri} hold no tensors")
+
+
+def _read_samples(spec: Spec, source: SourceModel) -> list[TokenIds]:
+    encoder = Encoder(
+        source,
+        trust_remote_code=spec.model.trust_remote_code,
+        max_length=resolve_max_length(source.config, spec.dataset.max_length),
+    )
+    samples = [encoder.encode(row) for row in read_rows(spec.dataset, spec.storage)]
+    if len(samples) < spec.dataset.samples:
+        progress.warn(
+            f"{spec.dataset.samples} samples were asked for, "
+            f"but {spec.dataset.uri} has only {len(samples)}"
+        )
+    return samples
+
+
+def _searched_samples(kv_cache: KvCalibration, available: int) -> int:
+    return (kv_cache.search.samples or available) if kv_cache.search else 0
+
+
+def _engine_settings(spec: Spec, device: Device) -> EngineSettings:
+    engine = spec.engine
+    return EngineSettings(
+        version=version("vllm"),
+        device=device,
+        # Few CPUs have fast 16-bit arithmetic.
+        dtype="float32" if engine.dtype == "auto" and device == "cpu" else engine.dtype,
+        tensor_parallel=spec.parallelism.tensor_parallel,
+        max_batched_tokens=engine.max_batched_tokens,
+        dummy_weights=engine.dummy_weights,
+        observe_kv=spec.calibration.kv_cache.granularity != "none",
+        args=check_user_arguments(engine.args),
+    )

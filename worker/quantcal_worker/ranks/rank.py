@@ -1,0 +1,54 @@
+"""One DP rank. It is the same object in a Ray actor and, when DP is 1, in the main process."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from quantcal_api.spec import Spec
+from quantcal_worker.engine import environment
+from quantcal_worker.engine.arguments import engine_arguments
+from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan, Unit
+from quantcal_worker.planning.planner import open_planned_source
+from quantcal_worker.statistics import codec
+from quantcal_worker.statistics.checks import check_sites, check_unit
+from quantcal_worker.statistics.observation import merge
+
+if TYPE_CHECKING:
+    from quantcal_worker.engine.replica import Replica
+
+
+class Rank:
+    replica: "Replica"
+
+    def __init__(self, spec: Spec, plan: Plan) -> None:
+        self._spec, self._plan = spec, plan
+        self._work = Workspace(spec).work(plan.fingerprint)
+        self._background = ThreadPoolExecutor(max_workers=1)
+        self._storing: Future[None] | None = None
+
+    def start(self, *, spans_bundles: bool = False) -> None:
+        environment.configure(self._plan.engine.device)
+        from quantcal_worker.engine.replica import Replica
+
+        source = open_planned_source(self._spec, self._plan)
+        folder = source.fetch(weights=not self._plan.engine.dummy_weights)
+        arguments = engine_arguments(self._spec, self._plan, folder, spans_bundles=spans_bundles)
+        self.replica = Replica(arguments, self._plan.engine)
+
+    def run(self, unit: Unit) -> None:
+        """On return every earlier unit is stored. This one is stored while the next one runs."""
+        results = self.replica.run(unit, self._work.read_samples(unit))
+        self.flush()
+        self._storing = self._background.submit(self._store, unit, results)
+
+    def flush(self) -> None:
+        storing, self._storing = self._storing, None
+        if storing:
+            storing.result()
+
+    def _store(self, unit: Unit, results: list[bytes]) -> None:
+        statistics = reduce(merge, map(codec.decode, results))
+        check_sites(statistics, self._plan.needed_sites)
+        check_unit(statistics, unit)
+        self._work.write_partial(unit, statistics)

@@ -1,0 +1,1 @@
+"""The model that a job starts from: its files, its config and its tensors."""

@@ -1,0 +1,50 @@
+"""The facts that planning needs from config.json. One that it does not state is None."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    document: dict[str, Any]
+
+    @property
+    def query_heads(self) -> int | None:
+        return self._number("num_attention_heads", "n_head")
+
+    @property
+    def kv_heads(self) -> int | None:
+        return self._number("num_key_value_heads") or self.query_heads
+
+    @property
+    def mlp_width(self) -> int | None:
+        return self._number("intermediate_size")
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self._number("vocab_size")
+
+    @property
+    def max_length(self) -> int | None:
+        stated = self._number("max_position_embeddings", "n_positions")
+        rope = self._text.get("rope_parameters") or self._text.get("rope_scaling") or {}
+        kind = rope.get("rope_type", rope.get("type"))
+        if stated and kind in ("linear", "dynamic", "yarn"):
+            unscaled = rope.get("original_max_position_embeddings", stated)
+            return max(stated, int(unscaled * rope.get("factor", 1)))
+        return stated
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        return self.document.get("quantization_config")
+
+    @property
+    def _text(self) -> dict[str, Any]:
+        """Multimodal models keep the language model's settings one level down."""
+        return self.document.get("text_config") or self.document
+
+    def _number(self, *keys: str) -> int | None:
+        return next(
+            (self._text[key] for key in keys if isinstance(self._text.get(key), int)),
+            None,
+        )

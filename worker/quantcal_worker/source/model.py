@@ -1,0 +1,115 @@
+"""A source model: which of its files are weights, and what is in them."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Model, Storage
+from quantcal_worker.errors import StageError
+from quantcal_worker.source.config import ModelConfig
+from quantcal_worker.source.hub import HubOrigin
+from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE, FolderOrigin, Origin
+from quantcal_worker.source.tensors import StoredTensor, read_header
+from quantcal_worker.storage import File, Folder, cache_root, claim_path
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+
+_WEIGHT_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack"),
+    *(".onnx", ".onnx_data", ".index.json"),
+)
+
+
+class SourceModel:
+    def __init__(self, model: Model, storage: Storage) -> None:
+        self.uri = model.uri
+        # Outside a cluster the claim is not there, and the same job file must still run.
+        claim = claim_path(model.cache_claim) if model.cache_claim else None
+        self.shared_cache = claim if claim and claim.is_dir() else None
+        self.origin: Origin = (
+            HubOrigin(model, self.shared_cache)
+            if model.uri.startswith("hf://")
+            else FolderOrigin(Folder.open(model.uri, storage), self.shared_cache or cache_root())
+        )
+        if CONFIG not in self.origin.files:
+            raise StageError(Cause.INVALID_MODEL, f"no model at {self.uri}: it has no {CONFIG}")
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return ModelConfig(self._json(CONFIG))
+
+    @cached_property
+    def weight_files(self) -> dict[str, File]:
+        """As in vLLM: the files that the index lists, or every one if there is no index."""
+        files = self.origin.files
+        if INDEX in files:
+            names = set(self._json(INDEX).get("weight_map", {}).values())
+        else:
+            names = {name for name in files if name.endswith(".safetensors") and "/" not in name}
+        if missing := sorted(names - files.keys()):
+            raise StageError(
+                Cause.INVALID_MODEL,
+                f"{self.uri} lacks {missing[0]}, which its index lists",
+            )
+        return {name: files[name] for name in sorted(names)}
+
+    @cached_property
+    def side_files(self) -> dict[str, File]:
+        """The tokenizer, the licence and so on: all that a checkpoint carries over unchanged."""
+        paths = {name: PurePosixPath(name) for name in sorted(self.origin.files)}
+        # Folders such as onnx/ and original/ hold the same model in another form.
+        other_forms = {
+            path.parts[0]
+            for name, path in paths.items()
+            if len(path.parts) > 1 and name.endswith(_WEIGHT_SUFFIXES)
+        }
+        return {
+            name: self.origin.files[name]
+            for name, path in paths.items()
+            if name != CONFIG
+            and not name.endswith(_WEIGHT_SUFFIXES)
+            and path.parts[0] not in other_forms
+            and not any(part.startswith((".", "__pycache__")) for part in path.parts)
+        }
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        def header(name: str) -> dict[str, StoredTensor]:
+            try:
+                return read_header(self.origin.peek, name, self.weight_files[name].size)
+            except ValueError as error:
+                raise StageError(Cause.INVALID_MODEL, f"{self.uri}/{name} {error}") from error
+
+        if not self.weight_files:
+            raise StageError(
+                Cause.INVALID_MODEL,
+                f"{self.uri} has no .safetensors weights. Pickle files are never loaded: "
+                "convert them with transformers' save_pretrained",
+            )
+        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+            headers = list(pool.map(header, self.weight_files))
+        return {name: tensor for found in headers for name, tensor in found.items()}
+
+    def fetch(self, *, weights: bool) -> Path:
+        """The model as a folder on this machine."""
+        names = [CONFIG, *self.side_files]
+        if weights:
+            names += [*self.weight_files, *({INDEX} & self.origin.files.keys())]
+        return self.origin.fetch(names)
+
+    def read(self, name: str) -> bytes:
+        size = self.origin.files[name].size
+        return bytes(self.origin.read(name, 0, size)) if size else b""
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            document = json.loads(self.read(name))
+        except ValueError as error:
+            raise StageError(Cause.INVALID_MODEL, f"{self.uri}/{name}: {error}") from error
+        if not isinstance(document, dict):
+            raise StageError(Cause.INVALID_MODEL, f"{self.uri}/{name} is not a JSON object")
+        return document

@@ -1,0 +1,49 @@
+"""Finds the tensors in a safetensors file by byte range, which the library cannot do remotely."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+ReadRange = Callable[[str, int, int], memoryview]
+
+_LENGTH_BYTES = 8
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str
+    dtype: str
+    """As safetensors spells it, such as BF16."""
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+def read_header(read: ReadRange, file: str, size: int) -> dict[str, StoredTensor]:
+    """Raises ValueError with words that follow the file's name."""
+    length = int.from_bytes(read(file, 0, _LENGTH_BYTES), "little") if size > _LENGTH_BYTES else 0
+    data_start = _LENGTH_BYTES + length
+    if not 0 < length <= _LARGEST_HEADER or data_start > size:
+        raise ValueError("is not a safetensors file. If it is a Git LFS pointer, run git lfs pull")
+    try:
+        tensors = {
+            name: StoredTensor(
+                file,
+                entry["dtype"],
+                tuple(entry["shape"]),
+                *(data_start + offset for offset in entry["data_offsets"]),
+            )
+            for name, entry in json.loads(bytes(read(file, _LENGTH_BYTES, data_start))).items()
+            if name != "__metadata__"
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError("has a damaged header") from error
+    needed = max((tensor.end for tensor in tensors.values()), default=data_start)
+    if needed != size:
+        raise ValueError(f"has {size:,} bytes, but its header describes {needed:,}")
+    return tensors

@@ -1,0 +1,80 @@
+"""Runs each unit that has no stored result yet. This is the only stage that holds GPUs."""
+
+from collections.abc import Callable
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker import progress
+from quantcal_worker.engine.environment import count_gpus, resolve_device
+from quantcal_worker.errors import StageError
+from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan, Unit
+from quantcal_worker.ranks.cluster import joined_cluster, private_cluster
+from quantcal_worker.ranks.dispatch import dispatch
+from quantcal_worker.ranks.rank import Rank
+
+OnDone = Callable[[Unit], None]
+
+
+def calibrate(spec: Spec, ray_address: str | None = None) -> None:
+    workspace = Workspace(spec)
+    plan = workspace.load_plan()
+    units = workspace.work(plan.fingerprint).unfinished(plan.units)
+    if not units or workspace.is_merged():
+        progress.say("Calibration is already stored")
+        return
+
+    if not ray_address:
+        check_this_machine(spec)
+    replicas, width = spec.parallelism.data_parallel, spec.parallelism.tensor_parallel
+    progress.say(f"Starting vLLM on {plan.engine.device}, DP={replicas} x TP={width}")
+    total = plan.summary.tokens
+    stored = total - sum(unit.tokens for unit in units)
+    with progress.track("Calibrating tokens", total, stored) as advance:
+
+        def on_done(unit: Unit) -> None:
+            advance(unit.tokens)
+
+        if ray_address or replicas > 1:
+            _on_ray(spec, plan, units, on_done, ray_address)
+        else:
+            _in_process(spec, plan, units, on_done)
+
+
+def check_this_machine(spec: Spec) -> None:
+    """For a job that is to run here, not on a cluster."""
+    replicas, width = spec.parallelism.data_parallel, spec.parallelism.tensor_parallel
+    if resolve_device(spec.engine.device) == "cuda" and replicas * width > (gpus := count_gpus()):
+        raise StageError(
+            Cause.INVALID_PARALLELISM,
+            f"DP={replicas} x TP={width} needs {replicas * width} GPUs, and this machine has {gpus}",
+        )
+
+
+def _in_process(spec: Spec, plan: Plan, units: list[Unit], on_done: OnDone) -> None:
+    rank = Rank(spec, plan)
+    rank.start()
+    try:
+        for unit in units:
+            rank.run(unit)
+            on_done(unit)
+        rank.flush()
+    finally:
+        rank.replica.close()
+
+
+def _on_ray(
+    spec: Spec, plan: Plan, units: list[Unit], on_done: OnDone, address: str | None
+) -> None:
+    if address:
+        cluster = joined_cluster(address)
+    else:
+        # One machine is one node, so there is nothing to spread over.
+        packed = spec.parallelism.changed(placement_strategy="PACK")
+        spec = spec.changed(parallelism=packed)
+        cluster = private_cluster(cpus=packed.data_parallel * packed.tensor_parallel)
+    with cluster:
+        from quantcal_worker.ranks.crew import RayCrew
+
+        work = Workspace(spec).work(plan.fingerprint)
+        dispatch(units, RayCrew(spec, plan), work.unfinished, on_done)

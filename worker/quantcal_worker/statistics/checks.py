@@ -1,0 +1,46 @@
+"""A unit's result is stored only if every site saw each token once, and only finite values."""
+
+import numpy as np
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.plan import Unit
+from quantcal_worker.statistics.observation import Kind, Observation, Statistics
+
+
+def check_sites(statistics: Statistics, needed: list[str]) -> None:
+    if missing := [name for name in needed if name not in statistics]:
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"the checkpoint needs statistics of {missing[0]}, which the engine does not run under "
+            "that name. List the module in quantization.ignore, or remove the setting that needs it",
+        )
+
+
+def check_unit(statistics: Statistics, unit: Unit) -> None:
+    # In the model's order, so that the site named is where the trouble began.
+    for name, seen in statistics.items():
+        if problem := _miscount(seen, unit):
+            raise StageError(
+                Cause.COUNT_MISMATCH,
+                f"{name} {problem} in unit {unit.index}, so its statistics cannot be trusted. "
+                "The engine runs this module in a way that calibration does not support",
+            )
+        used = seen.tokens > 0
+        if not (np.isfinite(seen.low[used]).all() and np.isfinite(seen.high[used]).all()):
+            raise StageError(
+                Cause.NOT_FINITE,
+                f"{name} saw NaN or infinity in unit {unit.index}. Check the weights before it, "
+                "or set engine.dtype to bfloat16 if it is float16",
+            )
+
+
+def _miscount(seen: Observation, unit: Unit) -> str | None:
+    tokens = unit.tokens
+    if len(wrong := seen.tokens[seen.tokens != tokens]):
+        return f"saw {wrong[0]} tokens instead of {tokens}"
+    searched = unit.histograms and seen.site.kind is Kind.KV
+    expected = tokens * seen.site.slots * seen.site.width if searched else 0
+    if (counted := seen.histogram.counts.sum()) != expected:
+        return f"counted {counted} values instead of {expected}"
+    return None

@@ -1,0 +1,56 @@
+"""Chooses FP8 scales for the KV cache from histograms.
+
+A histogram of bit patterns is the whole distribution, so each candidate's error is exact.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quantcal_api.spec import KvSearch
+from quantcal_worker import fp8
+from quantcal_worker.statistics.observation import Histogram, Observation
+
+_BASE_OF_ZEROS = 1e-8
+
+
+@dataclass(frozen=True)
+class Choice:
+    multiplier: float
+    scale: float
+
+
+def search_per_tensor(seen: Observation, search: KvSearch) -> Choice:
+    pooled = Histogram.empty()
+    for head in range(seen.site.slots):
+        pooled = pooled.merge(seen.histogram.of_slot(head))
+    return _choose(pooled, seen.site.pattern_type, max(-seen.low.min(), seen.high.max()), search)
+
+
+def search_per_head(seen: Observation, search: KvSearch) -> list[Choice]:
+    return [
+        _choose(seen.histogram.of_slot(head), seen.site.pattern_type, amax, search)
+        for head, amax in enumerate(np.maximum(-seen.low, seen.high))
+    ]
+
+
+def multipliers(search: KvSearch) -> list[float]:
+    if search.steps == 1:
+        return [search.min_multiplier]
+    low, high = math.log(search.min_multiplier), math.log(search.max_multiplier)
+    return [math.exp(low + (high - low) * i / (search.steps - 1)) for i in range(search.steps)]
+
+
+def _choose(histogram: Histogram, pattern_type: str, amax: np.float32, search: KvSearch) -> Choice:
+    base = 2 * float(amax) / fp8.LARGEST or _BASE_OF_ZEROS
+    candidates = multipliers(search)
+    patterns = torch.from_numpy(histogram.bins.astype(np.uint16))
+    values = patterns.view(getattr(torch, pattern_type)).float()
+    scales = torch.tensor([[base * multiplier] for multiplier in candidates])
+    losses = (values - fp8.quantize(values, scales).float() * scales).double().square()
+    # NumPy sums in the same order whatever the thread count, so a near tie ends the same way.
+    errors = (losses.numpy() * histogram.counts).sum(axis=1)
+    best = candidates[errors.argmin()]
+    return Choice(best, base * best)

@@ -1,0 +1,44 @@
+"""manifest.json: where the artifacts came from. It is written last, so it also marks them whole.
+
+It holds no time, path or DP size: the same job gives the same bytes.
+"""
+
+import hashlib
+from importlib.metadata import version
+from typing import Any, Literal
+
+from quantcal_api.base import ApiModel
+from quantcal_worker.planning.plan import Plan
+from quantcal_worker.statistics.observation import Statistics
+
+
+class Manifest(ApiModel):
+    format_version: Literal[1] = 1
+    fingerprint: str
+    model_identity: str
+    samples: int
+    tokens: int
+    dummy_weights: bool
+    engine: dict[str, Any]
+    versions: dict[str, str]
+    files: dict[str, str]
+    """Each file's SHA-256."""
+    token_counts: dict[str, int]
+
+
+def build_manifest(plan: Plan, statistics: Statistics, files: dict[str, bytes]) -> Manifest:
+    return Manifest(
+        fingerprint=plan.fingerprint,
+        model_identity=plan.model_identity,
+        samples=plan.summary.samples,
+        tokens=plan.summary.tokens,
+        dummy_weights=plan.engine.dummy_weights,
+        engine=plan.engine.model_dump(include={"device", "dtype", "tensor_parallel"}),
+        versions={
+            "quantcal": version("quantcal"),
+            "vllm": plan.engine.version,
+            "torch": version("torch"),
+        },
+        files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        token_counts={name: int(seen.tokens[0]) for name, seen in statistics.items()},
+    )

@@ -1,0 +1,90 @@
+"""What was seen at each site of the model, and how two such records merge.
+
+Every merge is a minimum, a maximum or a sum of integers, so neither order nor grouping matters.
+The same merge joins the ranks of a replica and the units of a job.
+"""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+PATTERNS = 2**16
+"""The values that a 16-bit float can take."""
+
+
+class Kind(StrEnum):
+    LINEAR = "linear"
+    """The input of a linear module, in one slot."""
+    KV = "kv"
+    """Keys or values as they enter attention, with a slot for each head."""
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    """Its key in the artifacts."""
+    kind: Kind
+    slots: int = 1
+    width: int = 0
+    """For KV, the values that one token gives one head."""
+    pattern_type: str = "bfloat16"
+    """For KV, the 16-bit type whose patterns are counted."""
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How often each bit pattern occurred in each slot. Patterns that never did are left out."""
+
+    bins: NDArray[np.int32]
+    """Ascending. Each is slot * PATTERNS + pattern."""
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(np.empty(0, np.int32), np.empty(0, np.int64))
+
+    def merge(self, other: "Histogram") -> "Histogram":
+        if not len(self.bins) or not len(other.bins):
+            return self if len(self.bins) else other
+        bins = np.concatenate([self.bins, other.bins])
+        order = bins.argsort(kind="stable")  # Linear, on two sorted runs.
+        bins = bins[order]
+        starts = np.flatnonzero(np.diff(bins, prepend=-1))
+        counts = np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
+        return Histogram(bins[starts], counts)
+
+    def of_slot(self, slot: int) -> "Histogram":
+        start, end = self.bins.searchsorted([slot * PATTERNS, (slot + 1) * PATTERNS])
+        return Histogram(self.bins[start:end] - slot * PATTERNS, self.counts[start:end])
+
+
+@dataclass(frozen=True)
+class Observation:
+    site: Site
+    low: NDArray[np.float32]
+    """For each slot. One that saw nothing holds +inf here and -inf in `high`."""
+    high: NDArray[np.float32]
+    tokens: NDArray[np.int64]
+    histogram: Histogram
+
+    def merge(self, other: "Observation") -> "Observation":
+        return replace(
+            self,
+            low=np.minimum(self.low, other.low),
+            high=np.maximum(self.high, other.high),
+            tokens=self.tokens + other.tokens,
+            histogram=self.histogram.merge(other.histogram),
+        )
+
+
+Statistics = dict[str, Observation]
+"""By site name, in the model's order."""
+
+
+def merge(first: Statistics, second: Statistics) -> Statistics:
+    return first | {
+        name: first[name].merge(seen) if name in first else seen for name, seen in second.items()
+    }

@@ -1,0 +1,180 @@
+"""A folder on a disk, a claim or an object store. Every write appears whole or not at all."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from obstore import exceptions
+from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
+
+from quantcal_api.locations import CACHE_DIR_VARIABLE, CLAIMS_DIR, split_claim
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Storage
+from quantcal_worker.errors import StageError
+
+Store = AzureStore | GCSStore | LocalStore | S3Store
+
+_CREATE_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    version: str
+    """Changes whenever the content does."""
+
+
+def claim_path(claim: str) -> Path:
+    return Path(os.environ.get("QUANTCAL_CLAIMS_DIR", CLAIMS_DIR), claim)
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "quantcal").expanduser()
+    return Path(os.environ.get(CACHE_DIR_VARIABLE, default))
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Reading a file that is not there raises FileNotFoundError."""
+
+    uri: str
+    store: Store
+    prefix: str
+
+    @classmethod
+    def open(cls, uri: str, settings: Storage) -> Self:
+        uri = uri.rstrip("/") or "/"
+        with _translated(uri):
+            store, prefix = _connect(uri, settings)
+        return cls(uri, store, prefix.strip("/"))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.uri}/{name}", self.store, self._key(name))
+
+    @property
+    def path(self) -> Path | None:
+        """Where the folder is on this machine, unless it is in an object store."""
+        return Path("/", self.prefix) if isinstance(self.store, LocalStore) else None
+
+    def is_within(self, other: "Folder") -> bool:
+        if self.path and other.path:
+            return self.path.resolve().is_relative_to(other.path.resolve())
+        return f"{self.uri}/".startswith(f"{other.uri}/")
+
+    def files(self, *, recursive: bool = False) -> dict[str, File]:
+        with _translated(self.uri):
+            if recursive:
+                found = self.store.list(self.prefix).collect()
+            else:
+                found = self.store.list_with_delimiter(self.prefix)["objects"]
+        return {
+            entry["path"].removeprefix(self.prefix).lstrip("/"): File(
+                entry["size"],
+                # A local tag holds the inode, which differs between mounts of one volume.
+                (None if self.path else entry["e_tag"]) or entry["last_modified"].isoformat(),
+            )
+            for entry in found
+        }
+
+    def read(self, name: str) -> bytes:
+        with self._about(name):
+            return bytes(self.store.get(self._key(name)).bytes())
+
+    def read_range(self, name: str, start: int, end: int) -> memoryview:
+        with self._about(name):
+            return memoryview(self.store.get_range(self._key(name), start=start, end=end))
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        with self._about(name):
+            for chunk in self.store.get(self._key(name)).stream():
+                yield bytes(chunk)
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        with self._about(name):
+            self.store.put(self._key(name), content)
+
+    def create(self, name: str, content: bytes) -> bytes:
+        """Writes the file unless it exists, and returns what it then holds."""
+        with self._about(name):
+            for attempt in range(1, _CREATE_ATTEMPTS + 1):
+                try:
+                    self.store.put(self._key(name), content, mode="create")
+                    break
+                except exceptions.AlreadyExistsError:
+                    return self.read(name)
+                except exceptions.GenericError:
+                    # obstore leaves this retry to us, because a create is not idempotent.
+                    if attempt == _CREATE_ATTEMPTS:
+                        raise
+                    time.sleep(attempt / 5)
+        return content
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Deletes in the order given. A file that is already gone is no error."""
+        for name in names:
+            with suppress(FileNotFoundError), self._about(name):
+                self.store.delete(self._key(name))
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}/{name}".lstrip("/")
+
+    def _about(self, name: str) -> AbstractContextManager[None]:
+        return _translated(f"{self.uri}/{name}")
+
+
+def _connect(uri: str, settings: Storage) -> tuple[Store, str]:
+    if on_claim := split_claim(uri):
+        claim, path = on_claim
+        if not claim or not claim_path(claim).is_dir():
+            raise StageError(
+                Cause.INVALID_SPEC,
+                f"{uri}: the claim is not mounted at {claim_path(claim)}. Outside a cluster, set "
+                "QUANTCAL_CLAIMS_DIR to a folder that holds one folder for each claim",
+            )
+        return LocalStore(), f"{claim_path(claim).absolute()}/{path}"
+    scheme, separator, rest = uri.partition("://")
+    if not separator:
+        return LocalStore(), uri
+    bucket, _, prefix = rest.partition("/")
+    if scheme == "s3" and settings.endpoint:
+        plain = settings.endpoint.startswith("http://")
+        store = S3Store(bucket, endpoint=settings.endpoint, client_options={"allow_http": plain})
+        return store, prefix
+    if store_type := {"s3": S3Store, "gs": GCSStore, "az": AzureStore}.get(scheme):
+        return store_type(bucket), prefix
+    raise StageError(
+        Cause.INVALID_SPEC,
+        f"{uri}: use s3://, gs://, az://, pvc:// or a local path here",
+    )
+
+
+@contextmanager
+def _translated(uri: str) -> Iterator[None]:
+    """Tells what a retry can mend from what it cannot."""
+    try:
+        yield
+    except (exceptions.BaseError, ValueError) as error:
+        # obstore appends a dump of the Rust error after an empty line.
+        text = " ".join(str(error).partition("\n\n")[0].split())
+        raise StageError(_cause(error, text), f"{uri}: {text}") from error
+
+
+def _cause(error: Exception, text: str) -> Cause:
+    # Failed listings and local writes are all GenericError, so their text has to be read.
+    denied = (
+        "403 Forbidden",
+        "401 Unauthorized",
+        "Permission denied",
+        "Read-only file system",
+    )
+    refusals = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
+    if isinstance(error, refusals) or any(sign in text for sign in denied):
+        return Cause.STORAGE_DENIED
+    misspelt = ("NoSuchBucket", "InvalidBucketName", "Not a directory")
+    if not isinstance(error, exceptions.GenericError) or any(sign in text for sign in misspelt):
+        return Cause.INVALID_SPEC
+    return Cause.STORAGE_FAULT
