@@ -187,6 +187,13 @@ spec:
                     - STRICT_SPREAD
                     type: string
                     default: PACK
+                  unitTimeoutSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'A replica that is silent for this long loses its unit to another. By default 15 minutes
+
+                      on GPUs and 6 hours on CPUs.'
               engine:
                 type: object
                 description: How vLLM runs the model.
