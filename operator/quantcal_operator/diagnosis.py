@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from quantcal_api.outcome import ExitCode
 from quantcal_api.status import Reason
 from quantcal_operator.observed import Pod, StageJob
 
@@ -28,7 +27,9 @@ def why_held_up(pods: Sequence[Pod]) -> Why | None:
 
 def why_active(job: StageJob, pods: Sequence[Pod]) -> Why:
     """How a Job that has not ended is getting on."""
-    if culprit := _culprit(pods):
+    culprit = _culprit(pods)
+    # After a final exit nothing is retried: the Job controller is about to give up.
+    if culprit and not (culprit.exit and culprit.exit.is_final):
         last = _why_pod_failed(culprit)
         return Why(Reason.RETRYING, f"Job {job.name} had a fault. {last.reason}: {last.message}")
     if any(pod.phase != "Pending" for pod in pods):
@@ -43,9 +44,9 @@ def why_failed(job: StageJob, pods: Sequence[Pod]) -> Why:
 
 
 def _culprit(pods: Sequence[Pod]) -> Pod | None:
-    """The latest failure, unless one was final: the pods after that were only stopped."""
-    failed = [pod for pod in reversed(pods) if pod.phase == "Failed"]
-    final = [pod for pod in failed if pod.exit and pod.exit.code == ExitCode.FINAL]
+    """A final failure, or else the latest. A pod that was deleted is not to blame."""
+    failed = [pod for pod in reversed(pods) if pod.phase == "Failed" and not pod.deleted]
+    final = [pod for pod in failed if pod.exit and pod.exit.is_final]
     return next(iter(final + failed), None)
 
 

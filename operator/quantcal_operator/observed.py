@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from quantcal_api.outcome import Outcome
+from quantcal_api.outcome import ExitCode, Outcome
 from quantcal_api.pods import Role
 from quantcal_api.status import Status
 from quantcal_operator.children.identity import ROLE_LABEL, Manifest, Owner
@@ -29,6 +29,10 @@ class Exit:
             outcome = None
         return cls(terminated["exitCode"], terminated.get("reason") == "OOMKilled", outcome)
 
+    @property
+    def is_final(self) -> bool:
+        return self.code == ExitCode.FINAL
+
 
 @dataclass(frozen=True)
 class Pod:
@@ -36,6 +40,7 @@ class Pod:
     role: str
     created: datetime
     phase: str
+    deleted: bool = False
     unschedulable: str | None = None
     """The scheduler's message."""
     not_starting: str | None = None
@@ -62,6 +67,7 @@ class Pod:
             role=metadata["labels"].get(ROLE_LABEL, ""),
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             phase=status.get("phase", "Pending"),
+            deleted="deletionTimestamp" in metadata,
             unschedulable=_condition_message(pod, "PodScheduled", "False"),
             not_starting=stuck and f"{stuck.get('reason')}: {stuck.get('message', '')}",
             eviction=status.get("message"),
@@ -81,7 +87,8 @@ class StageJob:
         return cls(
             name=job["metadata"]["name"],
             complete=_condition_message(job, "Complete", "True") is not None,
-            failure=_condition_message(job, "Failed", "True"),
+            # This condition comes first. Failed follows only when every pod has stopped.
+            failure=_condition_message(job, "FailureTarget", "True"),
         )
 
     @property
@@ -101,12 +108,10 @@ class RayCluster:
         status = cluster.get("status", {})
         # KubeRay's condition covers only the pods that exist, which under a quota may be too few.
         pods_ready = _condition_message(cluster, "RayClusterProvisioned", "True") is not None
-        none_missing = status.get("readyWorkerReplicas", 0) >= status.get(
-            "desiredWorkerReplicas", 1
-        )
+        missing = status.get("desiredWorkerReplicas", 1) - status.get("readyWorkerReplicas", 0)
         return cls(
             name=cluster["metadata"]["name"],
-            provisioned=pods_ready and none_missing,
+            provisioned=pods_ready and missing <= 0,
             refusal=_condition_message(cluster, "ReplicaFailure", "True"),
         )
 

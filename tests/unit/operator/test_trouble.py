@@ -25,6 +25,7 @@ def waiting(reason, message=""):
         ("prepare", waiting("ContainerCreating"), "Starting", "Waiting for the pods of Job"),
         ("prepare", {"phase": "Running"}, "Running", "is running"),
         ("calibrate", STORAGE_FAULT, "Retrying", "StorageFault: connection reset"),
+        ("calibrate", NOT_FINITE, "Running", "is running"),
     ],
 )
 def test_a_pod_s_state_reaches_the_status(child, pod, reason, words):
@@ -69,12 +70,22 @@ def test_a_failed_stage_names_its_cause_and_frees_the_gpus(pods, cause, words):
     world = World().advance_to("calibrate")
     for pod in pods:
         world.add_pod("calibrate", pod)
-    world.set_status("calibrate", condition("Failed", message="reached the backoff limit"))
+    world.set_status("calibrate", condition("FailureTarget", message="reached the backoff limit"))
 
     assert world.standing == ("Failed", cause)
     assert world.status["failure"]["cause"] == cause
     assert words in world.status["failure"]["message"]
     assert set(world.children) == {"prepare", "calibrate"}
+
+
+def test_a_pod_that_its_job_stopped_does_not_hide_the_cause():
+    world = World().advance_to("merge")
+    world.add_pod("merge", STORAGE_FAULT)
+    world.add_pod("merge", exited(143))
+    world.pods[-1]["metadata"]["deletionTimestamp"] = world.now.isoformat()
+    world.set_status("merge", condition("FailureTarget"))
+
+    assert world.standing == ("Failed", "StorageFault")
 
 
 def test_a_prepare_that_leaves_no_plan_fails_instead_of_looping():
