@@ -21,7 +21,7 @@ def quantize_group(
         if not math.isfinite(peak):
             raise StageError(Cause.NOT_FINITE, f"{module}.weight holds NaN or infinity")
     scale = fp8.scale_for(max(peaks.values()))
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for module, weight in weights.items():
         # safetensors refuses tensors that share memory.
         parts = (

@@ -90,7 +90,8 @@ class Writer:
 
     def _read_back(self) -> dict[str, StoredTensor]:
         folder = self.destination.folder
-        present, tensors = folder.files(), {}
+        present = folder.files()
+        tensors: dict[str, StoredTensor] = {}
         for file in self.blueprint.weight_files:
             try:
                 tensors |= read_header(folder.read_range, file, present[file].size)

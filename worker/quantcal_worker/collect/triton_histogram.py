@@ -28,8 +28,10 @@ _ALLOCATE = tl.constexpr(
     f"{{ .shared .align 16 .b32 window[{2 * _MAGNITUDES.value}]; mov.u32 $0, window; }}"
 )
 _CLEAR = tl.constexpr("st.shared.u32 [$1], 0; mov.u32 $0, 0;")
-_ADD_IF = tl.constexpr(
-    "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p red.shared.add.u32 [$1], 1; mov.u32 $0, 0; }"
+# The global add is here too, because Triton's own would first move the tile to another layout.
+_ADD = tl.constexpr(
+    "{ .reg .pred inside, outside; setp.eq.u32 inside, $3, 1; setp.eq.u32 outside, $3, 2; "
+    "@inside red.shared.add.u32 [$1], 1; @outside red.global.add.u32 [$2], 1; mov.u32 $0, 0; }"
 )
 _LOAD = tl.constexpr("ld.shared.u32 $0, [$1];")
 
@@ -52,7 +54,7 @@ def open_window(leader: tl.tensor, on_gpu: tl.constexpr) -> tuple[tl.tensor, tl.
 @triton.jit
 def count(
     histogram: tl.tensor,
-    window: tuple[tl.tensor, tl.tensor],
+    window: tl.tuple,
     tile: tl.tensor,
     valid: tl.tensor,
     on_gpu: tl.constexpr,
@@ -61,19 +63,16 @@ def count(
     if on_gpu:
         address, floor = window
         step = patterns % _SIGN - floor
-        inside = valid & (step >= 0) & (step < _MAGNITUDES)
         cells = address + 4 * (patterns // _SIGN * _MAGNITUDES + step)
-        tl.inline_asm_elementwise(
-            _ADD_IF, "=r,r,r", [cells, inside.to(tl.int32)], tl.int32, False, 1
-        )
-        valid &= ~inside
-    tl.atomic_add(histogram + patterns, 1, mask=valid, sem="relaxed")
+        bins = (histogram + patterns).to(tl.int64)
+        route = tl.where(valid, tl.where((step >= 0) & (step < _MAGNITUDES), 1, 2), 0)
+        tl.inline_asm_elementwise(_ADD, "=r,r,l,r", [cells, bins, route], tl.int32, False, 1)
+    else:
+        tl.atomic_add(histogram + patterns, 1, mask=valid)
 
 
 @triton.jit
-def close_window(
-    histogram: tl.tensor, window: tuple[tl.tensor, tl.tensor], on_gpu: tl.constexpr
-) -> None:
+def close_window(histogram: tl.tensor, window: tl.tuple, on_gpu: tl.constexpr) -> None:
     if on_gpu:
         address, floor = window
         tl.debug_barrier()

@@ -47,7 +47,7 @@ def check_this_machine(spec: Spec) -> None:
     if resolve_device(spec.engine.device) == "cuda" and replicas * width > (gpus := count_gpus()):
         raise StageError(
             Cause.INVALID_PARALLELISM,
-            f"DP={replicas} x TP={width} needs {replicas * width} GPUs, and this machine has {gpus}",
+            f"DP={replicas} x TP={width} needs {replicas * width} GPUs, but {gpus} are here",
         )
 
 

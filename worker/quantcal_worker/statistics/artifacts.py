@@ -1,4 +1,4 @@
-"""The JSON artifacts, as pure functions of the merged statistics. docs/artifacts.md has the keys."""
+"""The JSON artifacts, as pure functions of the merged statistics. See docs/artifacts.md."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ def check_sites(statistics: Statistics, needed: list[str]) -> None:
         raise StageError(
             Cause.INVALID_MODEL,
             f"the checkpoint needs statistics of {missing[0]}, which the engine does not run under "
-            "that name. List the module in quantization.ignore, or remove the setting that needs it",
+            "that name. Add the module to quantization.ignore, or remove what needs it",
         )
 
 

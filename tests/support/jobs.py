@@ -1,0 +1,55 @@
+"""Writes job files, runs them as a user would, and reads what they leave."""
+
+import json
+import subprocess
+import sys
+
+import yaml
+
+from quantcal_worker.jobfile import load_spec
+
+QUANTCAL = [sys.executable, "-m", "quantcal_worker"]
+
+# With batches of 64 tokens: a one-token sample, one that is run in chunks, and several units.
+LENGTHS = [40, 17, 64, 100, 3, 1, 55, 30, 60, 61, 20, 9, 64, 33, 31, 50, 62, 12, 48, 57]
+SEARCHED = 5
+SEARCH = {"samples": SEARCHED, "minMultiplier": 0.3, "maxMultiplier": 4, "steps": 20}
+
+
+def write_job(folder, model, rows, /, **sections):
+    """The output is `folder`/out. Each of `sections` updates that section of the spec."""
+    spec = {
+        "model": {"uri": str(model)},
+        "dataset": {"uri": str(rows), "samples": len(LENGTHS)},
+        "engine": {"device": "cpu", "maxBatchedTokens": 64},
+        "output": {"uri": "out"},
+    }
+    for name, fields in sections.items():
+        spec[name] = spec.get(name, {}) | fields
+    folder.mkdir(parents=True, exist_ok=True)
+    document = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
+    (folder / "job.yaml").write_text(yaml.safe_dump(document))
+    return folder / "job.yaml"
+
+
+def run_here(job):
+    """In this process, which then imports vLLM only once. Returns the output folder."""
+    from quantcal_worker.stages.pipeline import run
+
+    run(load_spec(job))
+    return job.parent / "out"
+
+
+def run_command(*arguments, prefix=(), env=None):
+    command = [*prefix, *QUANTCAL, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result
+
+
+def artifact(output, name):
+    return json.loads((output / "calibration" / name).read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}

@@ -1,0 +1,64 @@
+"""Holds the Triton kernels equal to PyTorch's: interpreted on a CPU, and compiled on a GPU."""
+
+import pytest
+import torch
+
+from quantcal_worker.collect import torch_kernels
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def noise(*shape, dtype, device):
+    """Spread over many binades, with zeros, so that values fall on both sides of the window."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    values = torch.randn(shape, generator=generator)
+    values *= 10.0 ** torch.randint(-9, 3, shape, generator=generator)
+    return values.masked_fill(torch.rand(shape, generator=generator) < 0.02, 0).to(device, dtype)
+
+
+def empty_bounds(slots, device):
+    return torch.tensor([[torch.inf, -torch.inf]], device=device).repeat(slots, 1)
+
+
+class KernelCases:
+    """A subclass supplies the fixtures `kernels`, `device` and `tokens`."""
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    @pytest.mark.parametrize("width", [1, 96, 576, 4096])
+    def test_rows_agree(self, kernels, device, tokens, dtype, width):
+        # A slice of wider rows, as a fused projection's output is.
+        batches = [noise(n, width + 24, dtype=dtype, device=device)[:, 8:-16] for n in (tokens, 1)]
+        ours, expected = empty_bounds(1, device), empty_bounds(1, device)
+        for values in batches:
+            kernels.observe_rows(values, ours)
+            torch_kernels.observe_rows(values, expected)
+        assert torch.equal(ours, expected)
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    @pytest.mark.parametrize(("heads", "width"), [(1, 576), (3, 32), (2, 80), (2, 128)])
+    @pytest.mark.parametrize("counted", [True, False])
+    def test_heads_agree(self, kernels, device, tokens, dtype, heads, width, counted):
+        results = []
+        for module in (kernels, torch_kernels):
+            bounds = empty_bounds(heads, device)
+            histogram = torch.zeros(heads, 65536, dtype=torch.int32, device=device)
+            for count in (tokens, 1):
+                values = noise(count, heads + 2, width, dtype=dtype, device=device)[:, 1:-1]
+                module.observe_heads(values, bounds, histogram if counted else None)
+            results.append((bounds, histogram))
+        assert torch.equal(results[0][0], results[1][0])
+        assert torch.equal(results[0][1], results[1][1])
+        assert results[0][1].sum() == counted * (tokens + 1) * heads * width
+
+    @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+    def test_one_value_that_is_not_finite_stays_visible(self, kernels, device, tokens, poison):
+        clean = noise(tokens, 2, 64, dtype=torch.bfloat16, device=device)
+        poisoned = clean.clone()
+        poisoned[tokens // 2, 1, 7] = poison
+        for module in (kernels, torch_kernels):
+            rows, heads = empty_bounds(1, device), empty_bounds(2, device)
+            for values in (clean, poisoned, clean):
+                module.observe_rows(values.flatten(1), rows)
+                module.observe_heads(values, heads, None)
+            assert rows.isfinite().all(1).tolist() == [False]
+            assert heads.isfinite().all(1).tolist() == [True, False]

@@ -1,0 +1,37 @@
+import signal
+from functools import partial
+
+import pytest
+from typer.testing import CliRunner
+
+from quantcal_worker.cli import app
+from tests.support.jobs import LENGTHS, write_job
+from tests.support.models import write_tiny_model, write_token_rows
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_tiny_model(tmp_path / "source", "qwen3")
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_token_rows(tmp_path / "rows.jsonl", LENGTHS)
+
+
+@pytest.fixture
+def job(tmp_path, model, rows):
+    """Writes the job file, with any sections changed. The output stays the same."""
+    return partial(write_job, tmp_path, model, rows)
+
+
+@pytest.fixture
+def quantcal():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
+    signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,126 @@
+"""Bad input exits 2 with one message that names the cause, and nothing is written."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.models import write_tiny_model
+
+FP8 = {"scheme": "fp8-static"}
+
+
+@pytest.fixture
+def refusal(quantcal, tmp_path):
+    def run(job):
+        result = quantcal("run", job)
+        assert result.exit_code == 2, result.output
+        assert not (tmp_path / "out").exists()
+        assert "vllm" not in sys.modules
+        (message,) = [line for line in result.stderr.splitlines() if not line.startswith("warning")]
+        return message
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"dataset": {"smaples": 3}}, "spec.dataset.smaples: unknown field"),
+        ({"dataset": {"max_length": 3}}, "spec.dataset.max_length: unknown field"),
+        ({"dataset": {"samples": 0}}, "spec.dataset.samples: Input should be greater"),
+        ({"model": {"uri": "nowhere"}}, "/nowhere: it has no config.json"),
+        ({"model": {"uri": "ftp://host/model"}}, "use s3://, gs://, az://, pvc:// or a local path"),
+        ({"model": {"uri": "pvc://absent/model"}}, "the claim is not mounted"),
+        ({"dataset": {"uri": "none.jsonl"}}, "no dataset file at"),
+        ({"dataset": {"uri": "source"}}, "no dataset file at"),
+        ({"dataset": {"maxLength": 1025}}, "use 1024 or less"),
+        ({"parallelism": {"tensorParallel": 3}}, "4 attention heads. These work: 1, 2, 4"),
+        ({"engine": {"device": "cuda"}, "parallelism": {"dataParallel": 64}}, "needs 64 GPUs"),
+        ({"engine": {"args": {"enable-prefix-caching": True}}}, "remove enable_prefix_caching"),
+        ({"engine": {"args": {"load_format": "dummy"}}}, "use engine.dummyWeights"),
+        ({"engine": {"dummyWeights": True}, "quantization": FP8}, "wrong scales"),
+        ({"quantization": FP8 | {"ignore": ["q_proj"]}}, "only part of model.layers.0.self_attn"),
+        ({"quantization": FP8 | {"ignore": ["re:.*"]}}, "nothing is left to quantize"),
+        ({"quantization": FP8 | {"ignore": ["re:("]}}, "re:( is not a pattern"),
+        ({"output": {"modelUri": "source", "overwrite": True}}, "is inside the source model"),
+        (
+            {
+                "calibration": {"kvCache": {"granularity": "per-head"}},
+                "quantization": FP8 | {"format": "fp8", "kvCache": {}},
+            },
+            "the fp8 format cannot hold per-head KV scales",
+        ),
+    ],
+)
+def test_a_bad_spec(refusal, job, sections, words):
+    assert words in refusal(job(**sections))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"input_ids": [1, 2', "not valid JSON"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b"[1, 2]", "a row must be a JSON object"),
+        (b'{"prompt": "hi"}', "a row needs `text`, `messages` or `input_ids`, and this has prompt"),
+        (b'{"input_ids": [1, 2.5]}', "`input_ids` must be a list of whole numbers"),
+        (b'{"input_ids": [1, true]}', "`input_ids` must be a list of whole numbers"),
+        (b'{"input_ids": [1, 512]}', "token 512 is outside the model's vocabulary of 512"),
+        (b'{"input_ids": [-100]}', "token -100 is outside"),
+        (b'{"input_ids": []}', "the row is empty"),
+        (b'{"text": 7}', "`text` must be a string"),
+        (b'{"messages": [{"role": "user"}]}', "`messages` must be a list of objects"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(refusal, job, rows, line, words):
+    rows.write_bytes(b'{"input_ids": [5]}\n\n' + line)
+    assert f"rows.jsonl, line 3: {words}" in refusal(job())
+
+
+def test_text_without_a_tokenizer(refusal, job, rows):
+    rows.write_text('{"text": "hello"}')
+    assert "has no tokenizer, so the rows must hold `input_ids`" in refusal(job())
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda weights: weights.write_bytes(weights.read_bytes()[:-9]), "its header describes"),
+        (lambda weights: weights.write_text("version https://git-lfs"), "run git lfs pull"),
+        (lambda weights: weights.rename(weights.with_suffix(".bin")), "Pickle files are never"),
+        (lambda weights: weights.with_name("config.json").write_text("{"), "config.json: Expect"),
+    ],
+)
+def test_a_damaged_model(refusal, job, model, damage, words):
+    damage(model / "model.safetensors")
+    assert words in refusal(job())
+
+
+def test_a_shard_that_the_index_lists_is_missing(refusal, job, model):
+    index = {"weight_map": {"a": "model.safetensors", "b": "second.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "lacks second.safetensors" in refusal(job())
+
+
+def test_a_model_that_is_quantized_already(refusal, job, model):
+    write_tiny_model(model, "qwen3", quantization_config={"quant_method": "awq"})
+    assert "is quantized already" in refusal(job())
+
+
+@pytest.mark.parametrize(("text", "words"), [("spec: [", "not valid YAML"), ("", "job.yaml: ")])
+def test_a_job_file_that_is_no_job(refusal, tmp_path, text, words):
+    (tmp_path / "job.yaml").write_text(text)
+    assert words in refusal(tmp_path / "job.yaml")
+
+
+def test_the_outcome_file_holds_the_message_within_the_limit_of_kubernetes(
+    quantcal, job, rows, tmp_path
+):
+    rows.write_text(json.dumps({"\x01" * 5000: 1}))
+    result = quantcal("prepare", job(), "--outcome-file", tmp_path / "outcome")
+    assert result.exit_code == 2
+    assert (tmp_path / "outcome").stat().st_size < 4096
+    failure = json.loads((tmp_path / "outcome").read_text())["failure"]
+    assert failure["cause"] == "InvalidDataset"
+    assert "rows.jsonl, line 1" in failure["message"]

@@ -1,0 +1,107 @@
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantcal_worker.checkpoint import blueprint, layout
+from quantcal_worker.checkpoint.fp8_static import quantize_group
+from quantcal_worker.errors import StageError
+from quantcal_worker.stages.quantize import quantize
+from tests.support.jobs import contents
+from tests.support.models import write_tiny_model
+from tests.support.serving import written_tensors
+from tests.unit.worker.stored import prepare_and_merge
+
+FP8 = {"scheme": "fp8-static", "kvCache": {}}
+
+
+@pytest.fixture
+def checkpoint(job, tmp_path):
+    def write(**settings):
+        quantize(prepare_and_merge(job(quantization=FP8 | settings)))
+        return tmp_path / "out" / "model"
+
+    return write
+
+
+def test_weights_take_the_bytes_worked_out_by_hand():
+    tensors = quantize_group({"m": torch.tensor([[0.5, -1.12, 0.03, 0.9]])}, torch.ones(1))
+    assert tensors["m.weight"].view(torch.uint8).tolist() == [[0x74, 0xFE, 0x54, 0x7B]]
+    assert tensors["m.weight_scale"].tolist() == pytest.approx([0.0025])
+
+
+def test_a_fused_group_shares_its_largest_scale():
+    tensors = quantize_group(
+        {"gate": torch.ones(2, 2), "up": torch.full((2, 2), -4.0)}, torch.ones(1)
+    )
+    assert tensors["gate.weight_scale"] == tensors["up.weight_scale"] == torch.tensor(4 / 448)
+    assert tensors["gate.weight"].float().unique().tolist() == [112]
+
+
+def test_weights_of_zero_get_a_usable_scale_and_nan_is_refused():
+    assert quantize_group({"m": torch.zeros(2, 2)}, torch.ones(1))["m.weight_scale"] > 0
+    with pytest.raises(StageError, match=r"m\.weight holds NaN"):
+        quantize_group({"m": torch.tensor([[1, torch.nan]])}, torch.ones(1))
+
+
+def test_every_source_tensor_is_restored_or_copied(checkpoint, model):
+    written = written_tensors(checkpoint())
+    for name, original in load_file(model / "model.safetensors").items():
+        if name.endswith("_proj.weight"):
+            scale = written[f"{name}_scale"]
+            restored = written[name].float() * scale
+            # Three mantissa bits, and a smallest step of 2^-9.
+            assert torch.allclose(restored, original.float(), rtol=2**-4, atol=float(scale) / 2**10)
+            assert written[name.replace("weight", "input_scale")].item() == pytest.approx(0.01)
+        else:
+            assert torch.equal(written[name], original)
+    assert written["model.layers.1.self_attn.k_scale"].item() == pytest.approx(0.01)
+
+
+def test_the_index_lists_every_tensor_and_other_files_are_carried_over(checkpoint, model):
+    for name in ("tokenizer.json", "templates/tools.jinja", "pytorch_model.bin", "onnx/model.onnx"):
+        (model / name).parent.mkdir(exist_ok=True)
+        (model / name).write_text(name)
+    folder = checkpoint()
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    assert index["weight_map"] == {
+        name: file.name for file in folder.glob("*.safetensors") for name in load_file(file)
+    }
+    assert (folder / "tokenizer.json").read_text() == "tokenizer.json"
+    assert (folder / "templates/tools.jinja").read_text() == "templates/tools.jinja"
+    assert not (folder / "pytorch_model.bin").exists()
+    assert not (folder / "onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("form", "key"), [("compressed-tensors", "ignore"), ("fp8", "ignored_layers")]
+)
+def test_the_ignore_list_and_the_tensors_agree(checkpoint, model, capsys, form, key):
+    write_tiny_model(model, "qwen3", tie_word_embeddings=True)
+    folder = checkpoint(format=form, ignore=["layers.0.mlp", "re:.*1.*o_proj$", "mlp.gate"])
+    assert "mlp.gate matches no linear module" in capsys.readouterr().err
+    unquantized = {
+        name.removesuffix(".weight")
+        for name, tensor in written_tensors(folder).items()
+        if name.endswith("_proj.weight") and tensor.dtype == torch.bfloat16
+    }
+    mlp = {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
+    assert unquantized == mlp | {"model.layers.1.self_attn.o_proj"}
+    listed = json.loads((folder / "config.json").read_text())["quantization_config"][key]
+    assert set(listed) == unquantized | {"lm_head", "model.layers.0.mlp.gate_up_proj"}
+
+
+def test_writers_share_the_work_and_the_last_one_publishes(job, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(blueprint, "lay_out", partial(layout.lay_out, shard_bytes=200_000))
+    alone = contents(checkpoint())
+    assert sum(name.startswith("model-0") for name in alone) > 3
+    shutil.rmtree(tmp_path / "out")
+
+    spec = prepare_and_merge(job(quantization=FP8 | {"parallelism": 3}))
+    for index in (2, 0, 1):
+        assert not (tmp_path / "out/model/config.json").exists()
+        quantize(spec, index)
+    assert contents(tmp_path / "out/model") == alone

@@ -1,0 +1,99 @@
+import json
+import shutil
+
+import pytest
+
+from quantcal_worker.jobfile import load_spec
+from quantcal_worker.planning.units import cut_into_units
+from quantcal_worker.stages.prepare import check
+from tests.support.jobs import LENGTHS
+from tests.support.models import token_rows, write_tiny_model, write_token_rows
+
+
+def planned(path):
+    return check(load_spec(path))
+
+
+def test_plan_prints_the_size_of_the_job_and_writes_nothing(quantcal, job, tmp_path):
+    summary = json.loads(quantcal("plan", job(), "--json").stdout)
+    assert (summary["samples"], summary["tokens"]) == (len(LENGTHS), sum(LENGTHS))
+    assert summary["units"] == 4
+    assert len(summary["fingerprint"]) == 64
+    assert not (tmp_path / "out").exists()
+
+
+def test_units_keep_the_order_and_end_where_the_search_does():
+    units = cut_into_units([6, 4, 1, 25, 9, 9, 9, 9, 9], batch_tokens=10, searched=3)
+    assert [(unit.batches, unit.histograms) for unit in units] == [
+        ([[6, 4], [1]], True),
+        ([[25], [9]], False),
+        ([[9], [9], [9], [9]], False),
+    ]
+
+
+def test_long_rows_are_cut_and_short_ones_are_not_padded(job):
+    samples = planned(job(dataset={"maxLength": 30})).samples
+    assert [sample.tolist() for sample in samples] == [row[:30] for row in token_rows(LENGTHS)]
+
+
+def test_a_seed_draws_the_same_distinct_rows_from_the_whole_file(job):
+    def drawn(seed):
+        samples = planned(job(dataset={"samples": 5, "seed": seed})).samples
+        return [token_rows(LENGTHS).index(sample.tolist()) for sample in samples]
+
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert len(set(drawn(1))) == 5
+    assert {row for seed in range(30) for row in drawn(seed)} == set(range(len(LENGTHS)))
+
+
+def test_a_file_saved_on_windows_gives_the_same_plan(job, rows):
+    clean = planned(job()).plan.fingerprint
+    rows.write_bytes(b"\xef\xbb\xbf" + rows.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert planned(job()).plan.fingerprint == clean
+
+
+def test_too_few_rows_is_a_warning_with_both_numbers(quantcal, job):
+    result = quantcal("plan", job(dataset={"samples": 99}))
+    assert result.exit_code == 0
+    assert "99 samples were asked for" in result.stderr
+    assert f"has only {len(LENGTHS)}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("sections", "changes_statistics"),
+    [
+        ({"parallelism": {"dataParallel": 3, "placementStrategy": "SPREAD"}}, False),
+        ({"engine": {"gpuMemoryUtilization": 0.5}}, False),
+        ({"quantization": {"scheme": "fp8-static"}}, False),
+        ({"parallelism": {"tensorParallel": 2}}, True),
+        ({"engine": {"dtype": "bfloat16"}}, True),
+        ({"engine": {"maxBatchedTokens": 128}}, True),
+        ({"engine": {"dummyWeights": True}}, True),
+        ({"dataset": {"samples": 19}}, True),
+        ({"dataset": {"maxLength": 99}}, True),
+        ({"calibration": {"kvCache": {"search": {}}}}, True),
+        ({"calibration": {"kvCache": {"granularity": "none"}}}, True),
+    ],
+)
+def test_the_fingerprint_follows_what_changes_the_statistics(job, sections, changes_statistics):
+    before = planned(job()).plan.fingerprint
+    assert (planned(job(**sections)).plan.fingerprint != before) == changes_statistics
+
+
+def test_the_fingerprint_follows_the_tokens_and_the_weights_but_not_the_readme(job, rows, model):
+    seen = [planned(job()).plan.fingerprint]
+    (model / "README.md").write_text("A model.")
+    assert planned(job()).plan.fingerprint == seen[0]
+    write_token_rows(rows, LENGTHS, seed=1)
+    seen.append(planned(job()).plan.fingerprint)
+    write_tiny_model(model, "qwen3", seed=1)
+    seen.append(planned(job()).plan.fingerprint)
+    assert len(set(seen)) == 3
+
+
+def test_a_claim_is_read_from_its_mount(job, model, tmp_path, monkeypatch):
+    shutil.copytree(model, tmp_path / "claims" / "weights" / "tiny model 100%")
+    monkeypatch.setenv("QUANTCAL_CLAIMS_DIR", str(tmp_path / "claims"))
+    source = planned(job(model={"uri": "pvc://weights/tiny model 100%"})).source
+    assert source.fetch(weights=True) == tmp_path / "claims" / "weights" / "tiny model 100%"
+    assert "model.norm.weight" in source.tensors
