@@ -73,3 +73,14 @@ def next_token_logprobs(llm, samples):
     outputs = llm.generate([{"prompt_token_ids": ids} for ids in samples], settings, use_tqdm=False)
     tables = [output.outputs[0].logprobs[0] for output in outputs]
     return torch.tensor([[table[token].logprob for token in sorted(table)] for table in tables])
+
+
+def divergence(llm, source, samples):
+    """The largest KL divergence of the engine's next token from the float32 source's."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        logits = torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in samples])
+    exact = logits.log_softmax(-1)
+    return float((exact.exp() * (exact - next_token_logprobs(llm, samples))).sum(-1).max())

@@ -58,7 +58,8 @@ def test_every_source_tensor_is_restored_or_copied(checkpoint, model):
             assert written[name.replace("weight", "input_scale")].item() == pytest.approx(0.01)
         else:
             assert torch.equal(written[name], original)
-    assert written["model.layers.1.self_attn.k_scale"].item() == pytest.approx(0.01)
+    # 0.01 lies between 163 and 164 times 2^-14, its neighbours in bfloat16.
+    assert written["model.layers.1.self_attn.k_scale"].item() == 164 / 2**14
 
 
 def test_the_index_lists_every_tensor_and_other_files_are_carried_over(checkpoint, model):

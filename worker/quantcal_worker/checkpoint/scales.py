@@ -35,9 +35,18 @@ class Scales:
         seen = self._range(module)
         return fp8.scale_for(max(-seen["min"], seen["max"])).reshape(1)
 
-    def of_cache(self, attention: str, side: str) -> torch.Tensor:
-        """[1], or [heads, 1, 1] if the ranges are per head. A searched scale wins."""
-        key = names.cache_key(f"{attention}.attn", side)
+    def of_cache(self, attention: str, side: str, dtype: torch.dtype) -> torch.Tensor:
+        """[1], or [heads, 1, 1] if the ranges are per head. A searched scale wins.
+
+        vLLM rounds a KV scale to the model's type as it loads it. So the scale is rounded here,
+        upward, where it cannot clip the largest value, and is then served as it is written.
+        """
+        exact = self._exact_cache_scales(names.cache_key(f"{attention}.attn", side))
+        nearest = exact.to(dtype)
+        above = nearest.nextafter(torch.full_like(nearest, torch.inf))
+        return torch.where(nearest.float() < exact, above, nearest).float()
+
+    def _exact_cache_scales(self, key: str) -> torch.Tensor:
         seen = self._range(key)
         if not isinstance(seen["min"], list):
             return self._cache_scale(key, None, seen["min"], seen["max"]).reshape(1)

@@ -53,8 +53,10 @@ class Writer:
     def publish(self) -> None:
         """Once every shard is there. config.json comes last, since it makes the folder loadable."""
         if self.blueprint.caches:
+            half = any(tensor.dtype == "F16" for tensor in self.source.tensors.values())
+            dtype = torch.float16 if half else torch.bfloat16
             scales = {
-                f"{attention}.{side}_scale": self.scales.of_cache(attention, side)
+                f"{attention}.{side}_scale": self.scales.of_cache(attention, side, dtype)
                 for attention, side in self.blueprint.caches
             }
             self._save(KV_SCALES, scales)

@@ -54,14 +54,17 @@ def _tile(width: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _widened(
-    low: tl.tensor, high: tl.tensor, tile: tl.tensor, valid: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _widened(low: tl.tensor, high: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Runs once for each value, so it must stay cheaper than reading that value."""
     tile = tile.to(tl.float32)
-    top = tl.where(tile != tile, float("inf"), tile)
-    return tl.minimum(low, tl.where(valid, top, float("inf"))), tl.maximum(
-        high, tl.where(valid, top, -float("inf"))
-    )
+    return tl.minimum(low, tile), tl.maximum(high, tile, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _reducible(low: tl.tensor, high: tl.tensor, real: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Empties the lanes that are not real, and turns NaN, which a reduction drops, into +inf."""
+    low = tl.where(real & (low == low), low, float("inf"))
+    return low, tl.where(real, tl.where(high == high, high, float("inf")), -float("inf"))
 
 
 @triton.jit
@@ -85,11 +88,16 @@ def _row_extremes(
 ) -> tuple[tl.tensor, tl.tensor]:
     low = tl.full((tile_rows, tile_columns), float("inf"), tl.float32)
     high = -low
-    starts = values + rows[:, None].to(tl.int64) * stride
-    for first in range(0, width, tile_columns):
-        columns = first + tl.arange(0, tile_columns)[None, :]
-        valid = real[:, None] & (columns < width)
-        low, high = _widened(low, high, tl.load(starts + columns, mask=valid), valid)
+    lanes = tl.arange(0, tile_columns)[None, :]
+    starts = values + rows[:, None].to(tl.int64) * stride + lanes
+    whole: tl.constexpr = width // tile_columns * tile_columns
+    for first in tl.range(0, whole, tile_columns, loop_unroll_factor=2):
+        low, high = _widened(low, high, tl.load(starts + first, mask=real[:, None]))
+    if whole < width:
+        used = real[:, None] & (lanes < width - whole)
+        lower, higher = _widened(low, high, tl.load(starts + whole, mask=used))
+        low, high = tl.where(used, lower, low), tl.where(used, higher, high)
+    low, high = _reducible(low, high, real[:, None])
     return tl.min(low, 1), tl.max(high, 1)
 
 
@@ -135,12 +143,15 @@ def _heads_kernel(
     high = -low
     for offset in range(0, program_rows, tile_rows):
         rows = first_row + offset + tl.arange(0, tile_rows)[:, None]
-        valid = (rows < tokens) & (columns < width)
-        tile = tl.load(values + rows.to(tl.int64) * token_stride, mask=valid)
-        low, high = _widened(low, high, tile, valid)
+        # Past the end the last row is read again, which cannot move a bound.
+        starts = values + tl.minimum(rows, tokens - 1).to(tl.int64) * token_stride
+        tile = tl.load(starts, mask=columns < width)
+        low, high = _widened(low, high, tile)
         if histogram is not None:
+            valid = (rows < tokens) & (columns < width)
             triton_histogram.count(histogram, window, tile, valid, on_gpu)
 
+    low, high = _reducible(low, high, columns < width)
     _publish(bounds + 2 * head, tl.min(low), tl.max(high), tokens > 0)
     if histogram is not None:
         triton_histogram.close_window(histogram, window, on_gpu)

@@ -1,7 +1,5 @@
 """Where a model is observed: one kind of tap for each kind of module."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +11,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase
 
 from quantcal_worker.collect.collector import Collector, Share
+from quantcal_worker.engine.patches import Patches
 from quantcal_worker.statistics.names import cache_key
 from quantcal_worker.statistics.observation import Kind, Site
 
@@ -20,7 +19,7 @@ from quantcal_worker.statistics.observation import Kind, Site
 class Tap(Protocol):
     shares: list[Share]
 
-    def attach(self, collector: Collector) -> None: ...
+    def attach(self, collector: Collector, patches: Patches) -> None: ...
 
 
 def find_taps(model: torch.nn.Module, model_config: Any, *, observe_kv: bool) -> list[Tap]:
@@ -33,29 +32,17 @@ def find_taps(model: torch.nn.Module, model_config: Any, *, observe_kv: bool) ->
     return taps
 
 
-def before(owner: object, method: str, observe: Callable[..., None]) -> None:
-    """Module hooks would miss the Transformers backend, which calls `forward` directly."""
-    original = getattr(owner, method)
-
-    @wraps(original)
-    def tapped(*args: Any, **kwargs: Any) -> Any:
-        observe(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, method, tapped)
-
-
 class LinearTap:
     def __init__(self, name: str, module: torch.nn.Module) -> None:
         self._name, self._module = name, module
         first_rank = get_tensor_model_parallel_rank() == 0
         self.shares = [Share(Site(name, Kind.LINEAR), range(1), counts_tokens=first_rank)]
 
-    def attach(self, collector: Collector) -> None:
+    def attach(self, collector: Collector, patches: Patches) -> None:
         def observe(values: torch.Tensor, *_: Any, **__: Any) -> None:
             collector.see_rows(self._name, values)
 
-        before(self._module, "forward", observe)
+        patches.before(self._module, "forward", observe)
 
 
 class AttentionTap:
@@ -75,13 +62,13 @@ class AttentionTap:
             if mine
         ]
 
-    def attach(self, collector: Collector) -> None:
+    def attach(self, collector: Collector, patches: Patches) -> None:
         def observe(query: Any, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> None:
             for share, values in zip(self.shares, (key, value), strict=True):
                 collector.see_heads(share.site.name, values)
 
         if self.shares:
-            before(self._module, "forward", observe)
+            patches.before(self._module, "forward", observe)
 
 
 def heads_of_rank(total: int, local: int, rank: int, ranks: int) -> range:

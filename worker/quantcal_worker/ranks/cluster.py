@@ -5,6 +5,7 @@ actors and their placement groups.
 """
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -29,6 +30,8 @@ _CONNECT_SECONDS = 30
 def private_cluster(cpus: int) -> Iterator[None]:
     # With clustering off Ray stays on the loopback address, and does not look for another.
     os.environ.update(NO_TELEMETRY, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    # Other users of this machine can reach its ports too.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="quantcal-") as private_home:
         # Without this file the head queries cloud metadata addresses, even with usage stats off.

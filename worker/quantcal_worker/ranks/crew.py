@@ -17,6 +17,7 @@ from quantcal_worker.ranks.placement import bundle_sizes
 from quantcal_worker.ranks.rank import Rank
 
 PLACEMENT_SECONDS = 120
+PROCESS_SECONDS = 300
 START_SECONDS = 4 * 3600
 """Starting may include fetching hundreds of gigabytes."""
 UNIT_SECONDS = {"cuda": 15 * 60, "cpu": 6 * 3600}
@@ -65,6 +66,7 @@ class RayCrew:
             .remote(spec, plan)
             for group in groups
         ]
+        _await_processes(self._actors)
         for rank, actor in enumerate(self._actors):
             self._expect(rank, actor.start.remote(spans_bundles=spans_bundles), START_SECONDS)
 
@@ -108,4 +110,16 @@ def _await_placement(groups: list[Any], resource: str) -> None:
             Cause.WORKER_FAULT,
             f"Ray placed {placed} of {len(groups)} replicas in {PLACEMENT_SECONDS} s: other work "
             f"holds the cluster's {resource}s, of which {free:g} are free",
+        )
+
+
+def _await_processes(actors: list[Any]) -> None:
+    """Ray restarts a process that crashes on start-up for ever, and tells nobody."""
+    greetings = [actor.__ray_ready__.remote() for actor in actors]
+    _, silent = ray.wait(greetings, num_returns=len(actors), timeout=PROCESS_SECONDS)
+    if silent:
+        raise StageError(
+            Cause.WORKER_FAULT,
+            f"{len(silent)} of Ray's worker processes did not start in {PROCESS_SECONDS} s: "
+            "see raylet.err in the nodes' Ray logs",
         )

@@ -22,19 +22,19 @@ class Rank:
     replica: "Replica"
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        self._spec, self._plan = spec, plan
+        self._spec, self.plan = spec, plan
         self._work = Workspace(spec).work(plan.fingerprint)
         self._background = ThreadPoolExecutor(max_workers=1)
         self._storing: Future[None] | None = None
 
     def start(self, *, spans_bundles: bool = False) -> None:
-        environment.configure(self._plan.engine.device)
+        environment.configure(self.plan.engine.device)
         from quantcal_worker.engine.replica import Replica
 
-        source = open_planned_source(self._spec, self._plan)
-        folder = source.fetch(weights=not self._plan.engine.dummy_weights)
-        arguments = engine_arguments(self._spec, self._plan, folder, spans_bundles=spans_bundles)
-        self.replica = Replica(arguments, self._plan.engine)
+        source = open_planned_source(self._spec, self.plan)
+        folder = source.fetch(weights=not self.plan.engine.dummy_weights)
+        arguments = engine_arguments(self._spec, self.plan, folder, spans_bundles=spans_bundles)
+        self.replica = Replica(arguments, self.plan.engine)
 
     def run(self, unit: Unit) -> None:
         """On return every earlier unit is stored. This one is stored while the next one runs."""
@@ -49,6 +49,6 @@ class Rank:
 
     def _store(self, unit: Unit, results: list[bytes]) -> None:
         statistics = reduce(merge, map(codec.decode, results))
-        check_sites(statistics, self._plan.needed_sites)
+        check_sites(statistics, self.plan.needed_sites)
         check_unit(statistics, unit)
         self._work.write_partial(unit, statistics)

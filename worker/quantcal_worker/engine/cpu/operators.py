@@ -23,10 +23,16 @@ def _quantize_fp8(
     output[: len(values)] = fp8.quantize(values, scale)
 
 
+def _activate_to_fp8(output: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+    gate, up = values.chunk(2, dim=-1)
+    output.copy_(fp8.quantize(torch.nn.functional.silu(gate) * up, scale))
+
+
 _OPERATORS: dict[str, Callable[..., None]] = {
     "init_cpu_memory_env(int[] nodes) -> ()": _bind_memory,
     "static_scaled_fp8_quant(Tensor(a!) output, Tensor values, Tensor scale, "
     "int[]? group=None) -> ()": _quantize_fp8,
+    "silu_and_mul_quant(Tensor(a!) output, Tensor values, Tensor scale) -> ()": _activate_to_fp8,
 }
 
 

@@ -1,0 +1,52 @@
+"""The README's demo, and the other tests that need a real model from the Hub."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from quantcal_worker.errors import StageError
+from quantcal_worker.jobfile import load_spec
+from quantcal_worker.stages.prepare import check
+from tests.support import serving
+from tests.support.jobs import artifact, run_here, write_job
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
+
+
+def test_the_demo_writes_a_checkpoint_that_still_talks_sense(tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path / "demo", ignore=shutil.ignore_patterns("out"))
+    output = run_here(tmp_path / "demo" / "job.yaml")
+    assert len(artifact(output, "activation_stats.json")) == 30 * (4 + 2)
+    source = Path(snapshot_download(MODEL, allow_patterns="tokenizer*"))
+    assert (output / "model/tokenizer.json").read_bytes() == (
+        source / "tokenizer.json"
+    ).read_bytes()
+
+    tokenizer = AutoTokenizer.from_pretrained(output / "model")
+    with serving.serve(output / "model", "cpu", dtype="float32", max_logprobs=-1) as llm:
+        assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
+        logprobs = serving.next_token_logprobs(llm, [tokenizer.encode("The capital of France is")])
+    assert tokenizer.decode(logprobs[0].argmax()) == " Paris"
+
+
+def test_text_messages_and_ids_of_one_prompt_give_the_same_tokens(tmp_path):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+    ids = AutoTokenizer.from_pretrained(MODEL).encode(text)
+    rows = [{"messages": messages}, {"text": text}, {"input_ids": ids}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    job = check(load_spec(write_job(tmp_path, f"hf://{MODEL}", "rows.jsonl")))
+    assert [sample.tolist() for sample in job.samples] == [ids] * 3
+    assert len(job.plan.commit) == 40
+
+
+def test_a_hub_model_that_does_not_exist_is_bad_input(tmp_path, rows):
+    with pytest.raises(StageError, match=f"cannot find hf://{MODEL}-x") as caught:
+        check(load_spec(write_job(tmp_path, f"hf://{MODEL}-x", rows)))
+    assert caught.value.cause.exit_code == 2

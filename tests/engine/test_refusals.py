@@ -1,0 +1,42 @@
+"""What only a running engine, or vLLM itself, can find wrong."""
+
+import pytest
+import torch
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.engine.patches import Patches
+from quantcal_worker.errors import StageError
+from tests.support.jobs import run_here, write_job
+from tests.support.models import write_tiny_model
+
+
+def test_one_nan_fails_the_job_by_module_and_unit_and_publishes_nothing(tmp_path, rows):
+    def poison(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.nan
+
+    model = write_tiny_model(tmp_path / "model", "qwen3", edit=poison)
+    with pytest.raises(StageError, match=r"layers\.1\.mlp\.down_proj saw NaN .* unit 0") as caught:
+        run_here(write_job(tmp_path, model, rows))
+    assert caught.value.cause is Cause.NOT_FINITE
+    assert not list(tmp_path.glob("out/calibration/[!.]*"))
+    assert not list(tmp_path.glob("out/work/*/partials/*"))
+
+
+def test_a_tap_that_never_fires_fails_the_job_by_name(tmp_path, model, rows, monkeypatch):
+    attach = Patches.before
+
+    def all_but_one(patches, owner, *arguments):
+        if getattr(owner, "prefix", "") != "model.layers.1.self_attn.o_proj":
+            attach(patches, owner, *arguments)
+
+    monkeypatch.setattr(Patches, "before", all_but_one)
+    with pytest.raises(StageError, match=r"layers\.1\.self_attn\.o_proj saw 0 tokens") as caught:
+        run_here(write_job(tmp_path, model("qwen3"), rows))
+    assert caught.value.cause is Cause.COUNT_MISMATCH
+
+
+def test_an_argument_that_vllm_lacks_is_refused_before_the_output_is_touched(tmp_path, model, rows):
+    job = write_job(tmp_path, model("qwen3"), rows, engine={"args": {"blok_size": 32}})
+    with pytest.raises(StageError, match=r"no argument blok_size\. Did you mean block_size"):
+        run_here(job)
+    assert not (tmp_path / "out").exists()
