@@ -1,4 +1,4 @@
-"""Times calibration beside plain vLLM prefill, in one engine on one GPU.
+"""Times calibration beside plain vLLM prefill and AngelSlim, in one engine on one GPU.
 
 Usage: python -m benchmarks.calibration [WORKLOAD ...]
 """
@@ -9,17 +9,19 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks import angelslim_peer
 from benchmarks.workloads import WORKLOADS, enliven
 from quantcal_api.spec import Spec
 from quantcal_worker.ranks.rank import Rank
 from quantcal_worker.stages.prepare import prepare
 
-ROUNDS = 5
-PLAIN = "plain prefill"
+ROUNDS = 3
+PLAIN, PEER = "plain prefill", "AngelSlim's hooks and search"
 
 
 def planned_rank(model, rows, prompts, kv_cache, output):
@@ -91,8 +93,10 @@ def measure(name):
             for label, rank in ranks.items():
                 with tapped(rank):
                     times[label].append(seconds(calibrate, rank))
-        # The first round compiles kernels.
-        report(name, {label: taken[1:] for label, taken in times.items()})
+        times = {label: taken[1:] for label, taken in times.items()}  # The first round compiles.
+        network = llm.apply_model(lambda model: model)[0]
+        times[PEER] = [seconds(angelslim_peer.calibrate, network, partial(prefill, llm), samples)]
+        report(name, times)
 
 
 def report(name, times):

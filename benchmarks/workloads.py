@@ -22,6 +22,38 @@ LLAMA_3_8B = {
 }
 
 
+HY3 = {
+    "architectures": ["HYV3ForCausalLM"],
+    "model_type": "hy_v3",
+    "dtype": "bfloat16",
+    "expert_hidden_dim": 1536,
+    "first_k_dense_replace": 1,
+    "head_dim": 128,
+    "hidden_size": 4096,
+    "intermediate_size": 13312,
+    "max_position_embeddings": 32768,
+    "num_attention_heads": 64,
+    "num_experts": 192,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 80,
+    "num_key_value_heads": 8,
+    "num_shared_experts": 1,
+    "qk_norm": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7},
+    "route_norm": True,
+    "router_scaling_factor": 2.826,
+    "vocab_size": 120832,
+}
+
+# What each of 16 tensor-parallel ranks holds, as a model of its own.
+HY3_SLICE = HY3 | {
+    "expert_hidden_dim": 96,
+    "intermediate_size": 832,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict
@@ -38,7 +70,11 @@ class Workload:
         return model, rows, samples
 
 
-WORKLOADS = {"llama-3-8b": Workload(LLAMA_3_8B, prompts=32)}
+WORKLOADS = {
+    "llama-3-8b": Workload(LLAMA_3_8B, prompts=32),
+    "hy3-width": Workload(HY3 | {"num_hidden_layers": 6}, prompts=128),
+    "hy3-tp16-slice": Workload(HY3_SLICE, prompts=32),
+}
 
 
 @torch.no_grad()

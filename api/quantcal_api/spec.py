@@ -120,6 +120,8 @@ class KvCalibration(ApiModel):
 
 
 class Calibration(ApiModel):
+    mtp: Literal["auto", "enabled", "disabled"] = "auto"
+    """Calibrate the multi-token prediction layer too. auto does so if the checkpoint has one."""
     kv_cache: KvCalibration = KvCalibration()
     """Statistics of the keys and values that enter attention."""
 

@@ -48,7 +48,7 @@ def bucket(cluster, inputs):
 @pytest.fixture
 def submit(cluster, namespace, bucket, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
-    shutil.copy(Path(__file__).parent / "pod_site/sitecustomize.py", site)
+    shutil.copy(Path(__file__).parents[1] / "support/ray_site/sitecustomize.py", site)
     cluster.claim("site", namespace, site)
     secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}}
     cluster.apply(secret | {"stringData": cluster.s3.credentials}, namespace)

@@ -22,5 +22,5 @@ def test_vllm_serves_the_checkpoint_with_the_scales_that_were_written(
         assert serving.divergence(llm, model(family), token_rows([30, 45, 60], seed=1)) < 0.02
 
     written = serving.written_scales(folder)
-    assert len(written) == 2 * (7 + 2)
+    assert len(written) == 2 * (4 + 2)
     assert loaded == written

@@ -12,7 +12,7 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
 from tests.support import serving
-from tests.support.jobs import artifact, run_here, write_job
+from tests.support.jobs import artifact, run_command, write_job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
@@ -20,7 +20,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
 
 def test_the_demo_writes_a_checkpoint_that_still_talks_sense(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path / "demo", ignore=shutil.ignore_patterns("out"))
-    output = run_here(tmp_path / "demo" / "job.yaml")
+    result = run_command("run", "--overwrite", tmp_path / "demo" / "job.yaml")
+    output = tmp_path / "demo" / "out"
+    assert result.stderr.count("Calibrating tokens: ") > 2
+    assert result.stdout == f"Artifacts:  {output}/calibration\nCheckpoint: {output}/model\n"
     assert len(artifact(output, "activation_stats.json")) == 30 * (4 + 2)
     source = Path(snapshot_download(MODEL, allow_patterns="tokenizer*"))
     assert (output / "model/tokenizer.json").read_bytes() == (

@@ -1,11 +1,15 @@
 """What only a running engine, or vLLM itself, can find wrong."""
 
+import json
+
 import pytest
 import torch
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.errors import StageError
+from quantcal_worker.jobfile import load_spec
+from quantcal_worker.stages.prepare import check
 from tests.support.jobs import run_here, write_job
 from tests.support.models import write_tiny_model
 
@@ -40,3 +44,34 @@ def test_an_argument_that_vllm_lacks_is_refused_before_the_output_is_touched(tmp
     with pytest.raises(StageError, match=r"no argument blok_size\. Did you mean block_size"):
         run_here(job)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_argument_of_the_wrong_type_is_refused(tmp_path, model, rows):
+    job = write_job(tmp_path, model("qwen3"), rows, engine={"args": {"block_size": "big"}})
+    with pytest.raises(StageError, match=r"engine\.args\.block_size: .* valid integer"):
+        check(load_spec(job))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({}, "novel"), ({"auto_map": {"AutoConfig": "own.Config"}}, "needs model.trustRemoteCode")],
+)
+def test_a_model_type_that_vllm_cannot_read_is_refused_before_any_engine(
+    tmp_path, rows, settings, words
+):
+    config = write_tiny_model(tmp_path / "source", "qwen3") / "config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"model_type": "novel"} | settings)
+    )
+    with pytest.raises(StageError, match=words) as caught:
+        check(load_spec(write_job(tmp_path, config.parent, rows)))
+    assert caught.value.cause is Cause.INVALID_MODEL
+
+
+def test_a_tp_worker_that_cannot_load_the_model_says_why_and_is_not_retried(tmp_path, rows):
+    model = write_tiny_model(
+        tmp_path / "source", "qwen3", edit=lambda t: t.pop("model.norm.weight")
+    )
+    with pytest.raises(StageError, match=r"model\.norm\.weight") as caught:
+        run_here(write_job(tmp_path, model, rows, parallelism={"tensorParallel": 2}))
+    assert caught.value.cause is Cause.INVALID_MODEL

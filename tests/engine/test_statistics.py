@@ -1,22 +1,58 @@
 import hashlib
+import math
 
 import pytest
 import torch
 
 from tests.support import reference
-from tests.support.jobs import LENGTHS, SEARCH, SEARCHED, artifact
+from tests.support.jobs import LENGTHS, SEARCH, SEARCHED, artifact, run_here, write_job
+from tests.support.models import EXPERTS, FAMILIES, TOP_K, write_tiny_model
 from tests.support.search import search_errors
 
 
 @pytest.mark.parametrize(
     ("family", "granularity"),
-    [("llama", "per-tensor"), ("llama", "per-head"), ("qwen3", "per-head")],
+    [("llama", "per-tensor"), *((family, "per-head") for family in (*FAMILIES, "gemma3n"))],
 )
-def test_ranges_agree_with_transformers(output, seen_by_transformers, family, granularity):
-    expected = reference.ranges(seen_by_transformers(family), granularity == "per-head")
-    actual = artifact(output(family, granularity), "activation_stats.json")
-    assert "model.layers.1.self_attn.attn.v_cache" in actual
-    reference.assert_ranges_agree(actual, expected, tolerance=1e-4)
+def test_ranges_and_counts_agree_with_transformers(
+    output, seen_by_transformers, family, granularity
+):
+    seen, folder = seen_by_transformers(family), output(family, granularity)
+    expected = reference.ranges(seen, granularity == "per-head")
+    assert "model.layers.1.self_attn.attn.k_cache" in expected
+    reference.assert_ranges_agree(reference.stored_ranges(folder), expected, tolerance=1e-4)
+    assert reference.stored_counts(folder) == reference.token_counts(seen)
+
+
+def test_each_matmul_of_a_sparse_layer_counts_every_token_top_k_times(output):
+    counts = reference.stored_counts(output("hy3", "per-head"))
+    for block in ("model.layers.1.mlp", "model.layers.2.mtp_block.mlp"):
+        for matmul in ("gate_up_proj", "down_proj"):
+            each = [counts[f"{block}.experts.{expert}.{matmul}"] for expert in range(EXPERTS)]
+            assert sum(each) == TOP_K * sum(LENGTHS)
+
+
+def test_a_layer_that_shares_a_cache_takes_its_targets_scales(output):
+    scales = artifact(output("gemma3n", "per-head"), "kv_cache_tuned_scales_per_head.json")
+    by_layer = [[v for key, v in scales.items() if f".layers.{n}." in key] for n in range(4)]
+    assert by_layer[2:] == by_layer[:2]
+    assert by_layer[0] != by_layer[1]
+
+
+def test_an_expert_that_no_token_reaches_takes_its_layers_range(tmp_path, rows, capsys):
+    def starve(tensors):
+        tensors["model.layers.1.mlp.expert_bias"][2] = -10
+
+    model = write_tiny_model(tmp_path / "source", "hy3", edit=starve)
+    folder = run_here(write_job(tmp_path, model, rows, calibration={"mtp": "disabled"}))
+    assert "1 of the experts, such as model.layers.1.mlp.experts.2" in capsys.readouterr().err
+    ranges = artifact(folder, "moe_expert_stats.json")
+    for matmul in ("gate_up_proj", "down_proj"):
+        starved, layer = (f"model.layers.1.mlp.experts.{key}" for key in (f"2.{matmul}", matmul))
+        assert reference.stored_counts(folder)[starved] == 0
+        assert ranges[starved] == ranges[layer]
+    assert all(math.isfinite(end) for bounds in ranges.values() for end in bounds.values())
+    assert not list(folder.glob("calibration/mtp_*"))
 
 
 def test_the_search_agrees_with_brute_force_over_the_raw_values(output, seen_by_transformers):

@@ -50,15 +50,36 @@ class KernelCases:
         assert torch.equal(results[0][1], results[1][1])
         assert results[0][1].sum() == counted * (tokens + 1) * heads * width
 
+    @pytest.mark.parametrize(("width", "top_k"), [(2, 8), (96, 1), (600, 6), (1536, 1)])
+    def test_routed_rows_agree(self, kernels, device, tokens, width, top_k):
+        values = noise(tokens, width, dtype=torch.bfloat16, device=device)
+        # Expert 9 is never chosen. Row 0 is padding, and must leave no trace.
+        ids = torch.randint(-1, 9, (tokens, top_k), generator=torch.Generator().manual_seed(0))
+        ids[0], values[0] = -1, 1e30
+        results = []
+        for module in (kernels, torch_kernels):
+            # As they come, and as the stand-ins for a tensor that several sites take.
+            for rows in (values, module.row_extremes(values)):
+                bounds = empty_bounds(10, device)
+                counts = torch.zeros(10, dtype=torch.int32, device=device)
+                module.observe_routed(rows, ids.to(device, torch.int32), bounds, counts)
+                results.append((bounds.tolist(), counts.tolist()))
+        chosen = [values.cpu()[(ids == expert).any(1)] for expert in range(9)]
+        bounds = [[float(rows.min()), float(rows.max())] for rows in chosen]
+        counts = [int((ids == expert).sum()) for expert in range(10)]
+        assert results == [([*bounds, [torch.inf, -torch.inf]], counts)] * 4
+
     @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
     def test_one_value_that_is_not_finite_stays_visible(self, kernels, device, tokens, poison):
         clean = noise(tokens, 2, 64, dtype=torch.bfloat16, device=device)
         poisoned = clean.clone()
         poisoned[tokens // 2, 1, 7] = poison
         for module in (kernels, torch_kernels):
-            rows, heads = empty_bounds(1, device), empty_bounds(2, device)
+            rows, held, heads = (empty_bounds(slots, device) for slots in (1, 1, 2))
             for values in (clean, poisoned, clean):
                 module.observe_rows(values.flatten(1), rows)
                 module.observe_heads(values, heads, None)
-            assert rows.isfinite().all(1).tolist() == [False]
+                module.observe_rows(module.row_extremes(values.flatten(1)), held)
+            assert not rows.isfinite().all()
+            assert not held.isfinite().all()
             assert heads.isfinite().all(1).tolist() == [True, False]

@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 HIDDEN, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, MLP_WIDTH, LAYERS = 128, 512, 4, 2, 32, 256, 2
+EXPERTS, TOP_K, EXPERT_WIDTH = 4, 2, 128
 
-COMMON_CONFIG = {
+SIZES = {
     "hidden_size": HIDDEN,
     "vocab_size": VOCABULARY,
     "num_hidden_layers": LAYERS,
@@ -17,6 +18,8 @@ COMMON_CONFIG = {
     "head_dim": HEAD_SIZE,
     "intermediate_size": MLP_WIDTH,
     "max_position_embeddings": 1024,
+}
+COMMON_CONFIG = SIZES | {
     "rms_norm_eps": 1e-6,
     "hidden_act": "silu",
     "tie_word_embeddings": False,
@@ -63,11 +66,93 @@ def qwen3(config):
     return [attention(config, qk_norm=True) | mlp("mlp")] * config["num_hidden_layers"]
 
 
-FAMILIES = {"llama": llama, "qwen3": qwen3}
+def experts(prefix, **names):
+    each = (mlp(f"{prefix}.{expert}", EXPERT_WIDTH, **names) for expert in range(EXPERTS))
+    return {name: shape for shapes in each for name, shape in shapes.items()}
+
+
+def qwen3_moe(config):
+    config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    config |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "norm_topk_prob": True}
+    config |= {"moe_intermediate_size": EXPERT_WIDTH}
+    block = linear("mlp.gate", EXPERTS, HIDDEN) | experts("mlp.experts")
+    return [attention(config, qk_norm=True) | block] * LAYERS
+
+
+def mixtral(config):
+    config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+    config |= {"intermediate_size": EXPERT_WIDTH, "sliding_window": 48}
+    block = linear("block_sparse_moe.gate", EXPERTS, HIDDEN)
+    block |= experts("block_sparse_moe.experts", names=("w1", "w3", "w2"))
+    return [attention(config, qk_norm=False) | block] * LAYERS
+
+
+def granite_moe(config):
+    config |= {"architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe"}
+    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+    config |= {"intermediate_size": EXPERT_WIDTH, "attention_multiplier": 0.1}
+    block = {
+        **linear("block_sparse_moe.router.layer", EXPERTS, HIDDEN),
+        "block_sparse_moe.input_linear.weight": (EXPERTS, 2 * EXPERT_WIDTH, HIDDEN),
+        "block_sparse_moe.output_linear.weight": (EXPERTS, HIDDEN, EXPERT_WIDTH),
+    }
+    return [attention(config, qk_norm=False) | block] * LAYERS
+
+
+def mtp_layer(last_norm):
+    return linear("eh_proj", HIDDEN, 2 * HIDDEN) | norm("enorm") | norm("hnorm") | norm(last_norm)
+
+
+def hy3(config):
+    """A dense layer, a sparse one, and an MTP layer."""
+    config |= {"architectures": ["HYV3ForCausalLM"], "model_type": "hy_v3", "qk_norm": True}
+    config |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "num_shared_experts": 1}
+    config |= {"expert_hidden_dim": EXPERT_WIDTH, "moe_intermediate_size": EXPERT_WIDTH}
+    config |= {"first_k_dense_replace": 1, "route_norm": True, "router_scaling_factor": 2.8}
+    config |= {"num_nextn_predict_layers": 1}
+    attend = attention(config, qk_norm=True)
+    sparse = attend | linear("mlp.router.gate", EXPERTS, HIDDEN) | {"mlp.expert_bias": (EXPERTS,)}
+    sparse |= experts("mlp.experts") | mlp("mlp.shared_mlp", EXPERT_WIDTH)
+    return [attend | mlp("mlp"), sparse, sparse | mtp_layer("final_layernorm")]
+
+
+def deepseek_v3(config):
+    """A dense layer, a sparse one, and an MTP layer. vLLM's MLA kernels fix the head sizes."""
+    config |= {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    config |= {"n_routed_experts": EXPERTS, "num_experts_per_tok": TOP_K, "n_shared_experts": 1}
+    config |= {"moe_intermediate_size": EXPERT_WIDTH, "first_k_dense_replace": 1, "n_group": 1}
+    config |= {"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    config |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "moe_layer_freq": 1}
+    config |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "head_dim": 64}
+    config |= {"qk_rope_head_dim": 64, "v_head_dim": 128, "num_key_value_heads": HEADS}
+    config |= {"num_nextn_predict_layers": 1}
+    attend = {
+        **linear("self_attn.q_a_proj", 128, HIDDEN),
+        **norm("self_attn.q_a_layernorm", 128),
+        **linear("self_attn.q_b_proj", HEADS * (128 + 64), 128),
+        **linear("self_attn.kv_a_proj_with_mqa", 512 + 64, HIDDEN),
+        **norm("self_attn.kv_a_layernorm", 512),
+        **linear("self_attn.kv_b_proj", HEADS * (128 + 128), 512),
+        **linear("self_attn.o_proj", HIDDEN, HEADS * 128),
+    }
+    sparse = attend | linear("mlp.gate", EXPERTS, HIDDEN) | experts("mlp.experts")
+    sparse |= {"mlp.gate.e_score_correction_bias": (EXPERTS,)}
+    sparse |= mlp("mlp.shared_experts", EXPERT_WIDTH)
+    draft = sparse | mtp_layer("shared_head.norm") | linear("shared_head.head", VOCABULARY, HIDDEN)
+    return [attend | mlp("mlp"), sparse, draft | linear("embed_tokens", VOCABULARY, HIDDEN)]
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (llama, qwen3, qwen3_moe, mixtral, granite_moe, hy3, deepseek_v3)
+}
 
 
 def write_tiny_model(folder, family, seed=0, edit=None, **settings):
     """`settings` go into the config. `edit` may change the tensors before they are saved."""
+    if family == "gemma3n":
+        return _write_gemma3n(folder)
     config = COMMON_CONFIG | settings
     shapes = {"model.embed_tokens.weight": (VOCABULARY, HIDDEN), **norm("model.norm")}
     if not config["tie_word_embeddings"]:
@@ -78,6 +163,9 @@ def write_tiny_model(folder, family, seed=0, edit=None, **settings):
 
     generator = torch.Generator().manual_seed(seed)
     tensors = {name: _weight(name, shape, generator) for name, shape in shapes.items()}
+    for name in tensors:  # An MTP layer's own embedding is a copy.
+        if name.endswith(".embed_tokens.weight"):
+            tensors[name] = tensors["model.embed_tokens.weight"].clone()
     if edit:
         edit(tensors)
     folder.mkdir(parents=True, exist_ok=True)
@@ -86,8 +174,30 @@ def write_tiny_model(folder, family, seed=0, edit=None, **settings):
     return folder
 
 
+def _write_gemma3n(folder):
+    """Layer 2 reads the sliding cache of layer 0, and layer 3 the full one of layer 1."""
+    from transformers import Gemma3nForCausalLM, Gemma3nTextConfig
+
+    sizes = SIZES | {"num_hidden_layers": 4}
+    config = Gemma3nTextConfig(
+        **sizes,
+        num_kv_shared_layers=2,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=48,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=32,
+        laurel_rank=32,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    Gemma3nForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
 def _weight(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
+    if name.endswith("bias"):
+        return noise / 20
     if len(shape) == 1:
         # Uneven norms make each module's range its own, so that a mix-up shows.
         return (1 + noise / 4).bfloat16()

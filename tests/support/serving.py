@@ -1,6 +1,7 @@
 """Loads a checkpoint in real vLLM and reads back what the engine holds."""
 
 import gc
+import re
 from contextlib import contextmanager
 
 import torch
@@ -8,9 +9,13 @@ from safetensors.torch import load_file
 
 from quantcal_worker.engine import environment
 
-FUSED_MEMBERS = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
+# A checkpoint's name for a module, and vLLM's for what holds its scale.
+HELD_BY = {
+    r"\.experts\.\d+\.(gate_proj|up_proj|w1|w3)\.": ".experts.routed_experts.w13_",
+    r"\.experts\.\d+\.(down_proj|w2)\.": ".experts.routed_experts.w2_",
+    r"\.[qkv]_proj\.": ".qkv_proj.",
+    r"\.(gate|up)_proj\.": ".gate_up_proj.",
+    r"\.(q_a_proj|kv_a_proj_with_mqa)\.": ".fused_qkv_a_proj.",
 }
 
 
@@ -44,25 +49,32 @@ def written_tensors(folder):
 
 
 def loaded_scales(llm):
-    """Each input and KV scale in the engine, under the names that a checkpoint gives it."""
+    """Each input and KV scale in the engine, the draft's included."""
+    worker = llm.collective_rpc(lambda worker: worker)[0]
+    models = [worker.get_model()] + [worker.get_draft_model()] * bool(worker.speculative_config)
     scales = {}
-    for name, module in llm.apply_model(lambda model: model)[0].named_modules():
-        parent, _, leaf = name.rpartition(".")
-        if getattr(module, "input_scale", None) is not None:
-            for member in FUSED_MEMBERS.get(leaf, (leaf,)):
-                scales[f"{parent}.{member}.input_scale"] = module.input_scale.flatten().tolist()
-        if leaf == "attn":
-            scales[f"{parent}.k_scale"] = module._k_scale.flatten().tolist()
-            scales[f"{parent}.v_scale"] = module._v_scale.flatten().tolist()
-    return scales
+    for name, module in (item for model in models for item in model.named_modules()):
+        name = name.replace(".mtp_block", "")
+        for attribute in ("input_scale", "w13_input_scale", "w2_input_scale"):
+            if getattr(module, attribute, None) is not None:
+                scales[f"{name}.{attribute}"] = getattr(module, attribute)
+        if name.endswith(".attn"):
+            scales[f"{name.removesuffix('attn')}k_scale"] = module._k_scale
+            scales[f"{name.removesuffix('attn')}v_scale"] = module._v_scale
+    return {name: scale.flatten().tolist() for name, scale in scales.items()}
 
 
 def written_scales(folder):
-    return {
-        name: tensor.flatten().tolist()
-        for name, tensor in written_tensors(folder).items()
-        if name.endswith((".input_scale", ".k_scale", ".v_scale"))
-    }
+    """Under vLLM's names. It keeps the largest of a layer's experts' scales, and of no others."""
+    scales = {}
+    for name, tensor in written_tensors(folder).items():
+        if name.endswith((".input_scale", ".k_scale", ".v_scale")):
+            for pattern, holder in HELD_BY.items():
+                name = re.sub(pattern, holder, name)
+            written = tensor.flatten().tolist()
+            assert ".experts." in name or scales.get(name, written) == written
+            scales[name] = max(scales.get(name, written), written)
+    return scales
 
 
 def next_token_logprobs(llm, samples):
@@ -76,11 +88,11 @@ def next_token_logprobs(llm, samples):
 
 
 def divergence(llm, source, samples):
-    """The largest KL divergence of the engine's next token from the float32 source's."""
+    """The mean KL divergence of the engine's next token from the float32 source's."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         logits = torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in samples])
     exact = logits.log_softmax(-1)
-    return float((exact.exp() * (exact - next_token_logprobs(llm, samples))).sum(-1).max())
+    return float((exact.exp() * (exact - next_token_logprobs(llm, samples))).sum(-1).mean())

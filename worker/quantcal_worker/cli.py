@@ -97,6 +97,9 @@ def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFil
 def calibrate(
     job: JobFile,
     ray_address: RayAddress = None,
+    wait_for_nodes: Annotated[
+        int, typer.Option(min=0, metavar="SECONDS", help="Wait this long for missing Ray nodes.")
+    ] = 0,
     verbose: Verbose = False,
     outcome_file: OutcomeFile = None,
 ) -> None:
@@ -105,7 +108,7 @@ def calibrate(
     def action() -> None:
         from quantcal_worker.stages.calibrate import calibrate
 
-        calibrate(_load(job, verbose=verbose), ray_address)
+        calibrate(_load(job, verbose=verbose), ray_address, wait_for_nodes)
 
     conclude(action, outcome_file)
 

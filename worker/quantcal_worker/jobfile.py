@@ -1,8 +1,9 @@
 """Reads a job file into a spec whose local paths are absolute."""
 
 import os
+from collections.abc import Hashable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -16,16 +17,33 @@ from quantcal_worker.errors import StageError
 Section = TypeVar("Section", bound=ApiModel)
 
 
+# Left empty these would be read as absent, when whoever wrote them wanted the defaults.
+_SWITCHES = ("kvCache", "search", "quantization")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, value in node.value:
+            line, name = key.start_mark.line + 1, str(key.value)
+            if name in seen:
+                raise ValueError(f"line {line} repeats `{name}`")
+            if name in _SWITCHES and value.tag.endswith(":null") and not value.value:
+                raise ValueError(f"line {line}: write `{name}: {{}}` to turn it on, or remove it")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
 def load_spec(path: Path) -> Spec:
     try:
-        job = CalibrationJob.model_validate(yaml.safe_load(path.read_bytes()), by_name=False)
+        job = CalibrationJob.model_validate(yaml.load(path.read_bytes(), _Loader), by_name=False)
     except OSError as error:
         raise StageError(Cause.INVALID_SPEC, f"cannot read {path}: {error.strerror}") from error
-    except yaml.YAMLError as error:
-        problem = " ".join(str(error).split())
-        raise StageError(Cause.INVALID_SPEC, f"{path} is not valid YAML: {problem}") from error
     except ValidationError as error:
         raise StageError(Cause.INVALID_SPEC, f"{path}: {explain(error)}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        problem = " ".join(str(error).split())
+        raise StageError(Cause.INVALID_SPEC, f"{path} is not valid YAML: {problem}") from error
 
     spec, base = job.spec, path.absolute().parent
     return spec.changed(
@@ -37,7 +55,7 @@ def load_spec(path: Path) -> Spec:
 
 def _anchored(section: Section, base: Path, *fields: str) -> Section:
     paths = {
-        field: os.path.realpath(base / Path(uri).expanduser())
+        field: os.path.realpath(base / os.path.expanduser(uri))  # noqa: PTH111 - pathlib's can raise
         for field in fields
         if (uri := getattr(section, field)) and "://" not in uri
     }

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
@@ -16,9 +17,14 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
 from quantcal_worker.errors import StageError
 
+if TYPE_CHECKING:
+    from obstore import GetOptions
+
 Store = AzureStore | GCSStore | LocalStore | S3Store
 
 _CREATE_ATTEMPTS = 5
+_REQUEST_BYTES = 16 * 2**20
+"""obstore gives a request 30 s, its body included, and resumes one for only three minutes."""
 
 
 @dataclass(frozen=True)
@@ -67,31 +73,41 @@ class Folder:
 
     def files(self, *, recursive: bool = False) -> dict[str, File]:
         with _translated(self.uri):
-            if recursive:
-                found = self.store.list(self.prefix).collect()
-            else:
-                found = self.store.list_with_delimiter(self.prefix)["objects"]
-        return {
-            entry["path"].removeprefix(self.prefix).lstrip("/"): File(
+            listing = self.store.list_with_delimiter(self.prefix)
+        files = {
+            entry["path"].rpartition("/")[2]: File(
                 entry["size"],
                 # A local tag holds the inode, which differs between mounts of one volume.
                 (None if self.path else entry["e_tag"]) or entry["last_modified"].isoformat(),
             )
-            for entry in found
+            for entry in listing["objects"]
+            if entry["path"] != self.prefix  # Some tools mark a folder with an empty object.
         }
+        for path in listing["common_prefixes"] if recursive else ():
+            # The root of a volume has a folder that only root may read.
+            if not (name := path.rpartition("/")[2]).startswith((".", "lost+found")):
+                inside = (self / name).files(recursive=True)
+                files |= {f"{name}/{rest}": file for rest, file in inside.items()}
+        return files
 
     def read(self, name: str) -> bytes:
-        with self._about(name):
-            return bytes(self.store.get(self._key(name)).bytes())
+        return b"".join(self.stream(name))
 
     def read_range(self, name: str, start: int, end: int) -> memoryview:
-        with self._about(name):
-            return memoryview(self.store.get_range(self._key(name), start=start, end=end))
+        content = memoryview(bytearray(end - start))
+        for first, last in _spans(start, end):
+            with self._about(name):
+                piece = self.store.get_range(self._key(name), start=first, end=last)
+            content[first - start : last - start] = memoryview(piece)
+        return content
 
     def stream(self, name: str) -> Iterator[bytes]:
+        """Fails rather than join the parts of two versions of the file."""
         with self._about(name):
-            for chunk in self.store.get(self._key(name)).stream():
-                yield bytes(chunk)
+            head = self.store.head(self._key(name))
+            for span in _spans(0, head["size"]):
+                options: GetOptions = {"range": span, "if_match": head["e_tag"] or "*"}
+                yield bytes(self.store.get(self._key(name), options=options).bytes())
 
     def write(self, name: str, content: bytes | Path) -> None:
         with self._about(name):
@@ -124,6 +140,10 @@ class Folder:
 
     def _about(self, name: str) -> AbstractContextManager[None]:
         return _translated(f"{self.uri}/{name}")
+
+
+def _spans(start: int, end: int) -> Iterator[tuple[int, int]]:
+    return pairwise([*range(start, end, _REQUEST_BYTES), end])
 
 
 def _connect(uri: str, settings: Storage) -> tuple[Store, str]:
@@ -175,6 +195,7 @@ def _cause(error: Exception, text: str) -> Cause:
     if isinstance(error, refusals) or any(sign in text for sign in denied):
         return Cause.STORAGE_DENIED
     misspelt = ("NoSuchBucket", "InvalidBucketName", "Not a directory")
-    if not isinstance(error, exceptions.GenericError) or any(sign in text for sign in misspelt):
+    passing = isinstance(error, exceptions.GenericError | exceptions.PreconditionError)
+    if not passing or any(sign in text for sign in misspelt):
         return Cause.INVALID_SPEC
     return Cause.STORAGE_FAULT

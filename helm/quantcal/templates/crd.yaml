@@ -246,9 +246,18 @@ spec:
                 type: object
                 description: Which statistics are collected.
                 default:
+                  mtp: auto
                   kvCache:
                     granularity: per-tensor
                 properties:
+                  mtp:
+                    description: Calibrate the multi-token prediction layer too. auto does so if the checkpoint has one.
+                    enum:
+                    - auto
+                    - enabled
+                    - disabled
+                    type: string
+                    default: auto
                   kvCache:
                     type: object
                     x-kubernetes-validations:

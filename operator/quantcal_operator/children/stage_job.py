@@ -59,6 +59,8 @@ def _extras(blueprint: Blueprint, stage: Stage) -> Extras:
     env: dict[str, Manifest] = {}
     if stage is Stage.CALIBRATE:
         args += ["--ray-address", ray_address(blueprint.owner)]
+        # A retried driver may start before KubeRay has replaced the worker that was lost.
+        args += ["--wait-for-nodes", "600"]
         # The driver joins as a node, so its mode must be the one that KubeRay gives the others.
         env = {NODE_IP_VARIABLE: POD_IP, "RAY_AUTH_MODE": {"value": "disabled"}}
     return Extras(

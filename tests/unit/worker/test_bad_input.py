@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from tests.support.models import write_tiny_model
 
@@ -38,7 +39,10 @@ def refusal(quantcal, tmp_path):
         ({"parallelism": {"tensorParallel": 3}}, "4 attention heads. These work: 1, 2, 4"),
         ({"engine": {"device": "cuda"}, "parallelism": {"dataParallel": 64}}, "needs 64 GPUs"),
         ({"engine": {"args": {"enable-prefix-caching": True}}}, "remove enable_prefix_caching"),
-        ({"engine": {"args": {"load_format": "dummy"}}}, "use engine.dummyWeights"),
+        ({"engine": {"args": {"load_format": "Dummy"}}}, "use engine.dummyWeights"),
+        ({"engine": {"args": {"hf_overrides": {"rms_norm_eps": 1}}}}, "remove hf_overrides"),
+        ({"calibration": {"mtp": "enabled"}}, "has no num_nextn_predict_layers"),
+        ({"model": {"uri": "~nobody9/model"}}, "it has no config.json"),
         ({"engine": {"dummyWeights": True}, "quantization": FP8}, "wrong scales"),
         ({"quantization": FP8 | {"ignore": ["q_proj"]}}, "only part of model.layers.0.self_attn"),
         ({"quantization": FP8 | {"ignore": ["re:.*"]}}, "nothing is left to quantize"),
@@ -68,6 +72,7 @@ def test_a_bad_spec(refusal, job, sections, words):
         (b'{"input_ids": [1, true]}', "`input_ids` must be a list of whole numbers"),
         (b'{"input_ids": [1, 512]}', "token 512 is outside the model's vocabulary of 512"),
         (b'{"input_ids": [-100]}', "token -100 is outside"),
+        (b'{"input_ids": [5], "attention_mask": []}', "`attention_mask` must hold a 0 or a 1"),
         (b'{"input_ids": []}', "the row is empty"),
         (b'{"text": 7}', "`text` must be a string"),
         (b'{"messages": [{"role": "user"}]}', "`messages` must be a list of objects"),
@@ -103,12 +108,53 @@ def test_a_shard_that_the_index_lists_is_missing(refusal, job, model):
     assert "lacks second.safetensors" in refusal(job())
 
 
+@pytest.mark.parametrize(
+    ("family", "sections", "words"),
+    [
+        ("deepseek_v3", {"quantization": FP8 | {"kvCache": {}}}, "uses MLA"),
+        ("hy3", {"quantization": FP8 | {"ignore": ["experts.1"]}}, "all of these experts or none"),
+        (
+            "hy3",
+            {"quantization": FP8 | {"kvCache": {}}, "calibration": {"mtp": "disabled"}},
+            "not calibrated, such as MTP's",
+        ),
+    ],
+)
+def test_only_what_needs_a_missing_statistic_is_refused(
+    refusal, quantcal, job, model, family, sections, words
+):
+    write_tiny_model(model, family)
+    assert words in refusal(job(**sections))
+    assert quantcal("plan", job(**sections | {"quantization": FP8})).exit_code == 0
+
+
+def test_stacked_experts_of_an_unknown_layout_are_not_quantized(refusal, job, model):
+    stack = {"model.layers.0.mlp.experts.gate_up_proj": torch.ones(2, 4, 4)}
+    write_tiny_model(model, "qwen3", edit=lambda tensors: tensors.update(stack))
+    assert "cannot quantize the stacked experts" in refusal(job(quantization=FP8))
+
+
+def test_a_block_fp8_model_needs_a_gpu(refusal, job, model):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_tiny_model(model, "qwen3", quantization_config=settings)
+    assert "only runs on a GPU" in refusal(job())
+
+
 def test_a_model_that_is_quantized_already(refusal, job, model):
     write_tiny_model(model, "qwen3", quantization_config={"quant_method": "awq"})
     assert "is quantized already" in refusal(job())
 
 
-@pytest.mark.parametrize(("text", "words"), [("spec: [", "not valid YAML"), ("", "job.yaml: ")])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("spec: [", "not valid YAML"),
+        ("", "job.yaml: "),
+        ("spec: {}\nspec: {}", "line 2 repeats `spec`"),
+        ("spec:\n  quantization:\n", "line 2: write `quantization: {}`"),
+        ("a: 2026-02-30", "not valid YAML"),
+    ],
+)
 def test_a_job_file_that_is_no_job(refusal, tmp_path, text, words):
     (tmp_path / "job.yaml").write_text(text)
     assert words in refusal(tmp_path / "job.yaml")

@@ -57,7 +57,7 @@ def test_overwriting_with_other_data_keeps_no_old_result(quantcal, job, rows, fi
     assert quantcal("prepare", job(quantization=FP8), "--overwrite").exit_code == 0
     assert list(contents(finished / "calibration")) == [".quantcal-calibration.json"]
     assert sorted(contents(finished / "model")) == [".quantcal-model.json", "notes.txt"]
-    assert "4 of 4 units have no result" in quantcal("merge", job(quantization=FP8)).stderr
+    assert "5 of 5 units have no result" in quantcal("merge", job(quantization=FP8)).stderr
 
 
 def test_overwriting_only_the_format_keeps_the_calibration(quantcal, job, finished):
@@ -98,3 +98,10 @@ def test_a_stage_before_prepare_says_so(quantcal, job, stage):
     result = quantcal(stage, job(quantization=FP8))
     assert result.exit_code == 2
     assert "run `quantcal prepare` first" in result.stderr
+
+
+def test_an_edited_artifact_never_reaches_a_checkpoint(job, tmp_path):
+    spec = prepare_and_merge(job(quantization=FP8))
+    (tmp_path / "out/calibration/activation_stats.json").write_text("{}")
+    with pytest.raises(StageError, match=r"activation_stats\.json is missing or was edited"):
+        quantize(spec)

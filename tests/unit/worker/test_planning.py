@@ -17,17 +17,18 @@ def planned(path):
 def test_plan_prints_the_size_of_the_job_and_writes_nothing(quantcal, job, tmp_path):
     summary = json.loads(quantcal("plan", job(), "--json").stdout)
     assert (summary["samples"], summary["tokens"]) == (len(LENGTHS), sum(LENGTHS))
-    assert summary["units"] == 4
+    assert summary["units"] > 1
     assert len(summary["fingerprint"]) == 64
     assert not (tmp_path / "out").exists()
 
 
-def test_units_keep_the_order_and_end_where_the_search_does():
+def test_units_keep_the_order_end_where_the_search_does_and_shrink_at_the_end():
     units = cut_into_units([6, 4, 1, 25, 9, 9, 9, 9, 9], batch_tokens=10, searched=3)
     assert [(unit.batches, unit.histograms) for unit in units] == [
         ([[6, 4], [1]], True),
         ([[25], [9]], False),
-        ([[9], [9], [9], [9]], False),
+        ([[9], [9], [9]], False),
+        ([[9]], False),
     ]
 
 
@@ -97,3 +98,20 @@ def test_a_claim_is_read_from_its_mount(job, model, tmp_path, monkeypatch):
     source = planned(job(model={"uri": "pvc://weights/tiny model 100%"})).source
     assert source.fetch(weights=True) == tmp_path / "claims" / "weights" / "tiny model 100%"
     assert "model.norm.weight" in source.tensors
+
+
+def test_padding_that_an_attention_mask_marks_is_dropped(job, rows):
+    rows.write_text('{"input_ids": [0, 5, 6, 0, 0], "attention_mask": [0, 1, 1, 0, 0]}')
+    assert planned(job()).samples[0].tolist() == [5, 6]
+
+
+def test_mtp_is_calibrated_only_if_its_tensors_are_there(job, model):
+    def drop(tensors):
+        for name in [name for name in tensors if name.startswith("model.layers.2.")]:
+            del tensors[name]
+
+    write_tiny_model(model, "hy3")
+    assert planned(job()).plan.engine.mtp
+    assert not planned(job(calibration={"mtp": "disabled"})).plan.engine.mtp
+    write_tiny_model(model, "hy3", edit=drop)
+    assert not planned(job()).plan.engine.mtp

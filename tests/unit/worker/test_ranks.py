@@ -1,15 +1,16 @@
 import pytest
 
+from benchmarks.dispatch import busy_share
 from quantcal_api.spec import Parallelism
 from quantcal_worker.errors import StageError
-from quantcal_worker.planning.units import cut_into_units
-from quantcal_worker.ranks.placement import bundle_sizes
+from quantcal_worker.planning.plan import Unit
+from quantcal_worker.ranks.placement import bundle_sizes, place
 from tests.support.simulation import SimulatedCrew
 
-EIGHT_UNITS = cut_into_units([10] * 32, batch_tokens=10, searched=0)
+EIGHT_UNITS = [Unit(index=index, batches=[[40]], histograms=False) for index in range(8)]
 
 
-def place(dp, tp, strategy, nodes):
+def sizes(dp, tp, strategy, nodes):
     parallelism = Parallelism(data_parallel=dp, tensor_parallel=tp, placement_strategy=strategy)
     return bundle_sizes(parallelism, nodes, "GPU")
 
@@ -26,7 +27,7 @@ def place(dp, tp, strategy, nodes):
     ],
 )
 def test_a_placement_that_fits(dp, tp, strategy, nodes, bundles):
-    assert place(dp, tp, strategy, nodes) == bundles
+    assert sizes(dp, tp, strategy, nodes) == bundles
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_a_placement_that_fits(dp, tp, strategy, nodes, bundles):
 )
 def test_a_placement_that_does_not_fit_says_what_is_short(dp, tp, strategy, nodes, words):
     with pytest.raises(StageError, match=words) as caught:
-        place(dp, tp, strategy, nodes)
+        sizes(dp, tp, strategy, nodes)
     assert caught.value.cause.exit_code == 2
 
 
@@ -68,3 +69,12 @@ def test_losing_every_rank_is_a_fault_worth_retrying():
     with pytest.raises(StageError, match="every rank is lost") as caught:
         SimulatedCrew([1, 1], dies_in={0: 1, 1: 2}).work_through(EIGHT_UNITS)
     assert caught.value.cause.exit_code == 1
+
+
+def test_16_ranks_of_uneven_speed_stay_busy_on_a_simulated_clock():
+    assert min(busy_share(samples=512, seed=seed) for seed in range(10)) >= 0.9
+
+
+def test_a_head_with_no_gpu_leaves_exactly_4_gpus_to_two_replicas():
+    nodes = [{"CPU": 16}, {"CPU": 2, "GPU": 2}, {"CPU": 2, "GPU": 2}]
+    assert place(Parallelism(data_parallel=2, tensor_parallel=2), nodes, "cuda") == ("GPU", [2])

@@ -7,8 +7,10 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Quantization, Spec
 from quantcal_worker.checkpoint.formats import FORMATS
 from quantcal_worker.checkpoint.layout import Layout, lay_out
+from quantcal_worker.checkpoint.modules import site_of
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import Claim
+from quantcal_worker.planning.mtp import calibrates_mtp
 from quantcal_worker.planning.plan import digest
 from quantcal_worker.source.model import CONFIG, INDEX, SourceModel
 from quantcal_worker.statistics.names import cache_key
@@ -41,12 +43,11 @@ class Blueprint:
                 f"the {quantization.format} format cannot hold {granularity} KV scales: "
                 "use compressed-tensors, or per-tensor granularity",
             )
-        layout = lay_out(source.tensors, quantization.ignore)
-        if quantization.kv_cache and not layout.attention:
+        drafts = () if calibrates_mtp(spec, source) else source.config.mtp_layers
+        layout = lay_out(source.tensors, quantization.ignore, uncalibrated=(*drafts, "mtp."))
+        if quantization.kv_cache and (obstacle := _kv_obstacle(source, layout)):
             raise StageError(
-                Cause.INVALID_MODEL,
-                f"{source.uri} has no self_attn modules to hold KV scales: "
-                "remove quantization.kvCache",
+                Cause.INVALID_MODEL, f"{source.uri} {obstacle}: remove quantization.kvCache"
             )
         quantization_config = format_.quantization_config(layout, granularity)
         return cls(
@@ -68,8 +69,20 @@ class Blueprint:
     @property
     def needed_sites(self) -> list[str]:
         caches = [cache_key(f"{attention}.attn", side) for attention, side in self.caches]
-        return [group.name for group in self.layout.groups] + caches
+        return [*dict.fromkeys(site_of(group.name) for group in self.layout.groups), *caches]
 
     def claim(self, fingerprint: str) -> Claim:
         files = [CONFIG, INDEX, *self.weight_files, *self.side_files]
         return Claim(fingerprint=fingerprint, recipe=self.recipe, files=files)
+
+
+def _kv_obstacle(source: SourceModel, layout: Layout) -> str | None:
+    if source.config.has_latent_attention:
+        return "uses MLA, whose KV scale vLLM does not load from a checkpoint"
+    if not layout.attention:
+        return "has no self_attn modules to hold KV scales"
+    if len(layout.attention) < sum(name.endswith(".o_proj.weight") for name in layout.tensors):
+        return (
+            "has an attention block that is not calibrated, such as MTP's, and would get no scale"
+        )
+    return None

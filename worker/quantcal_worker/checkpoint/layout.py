@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint import modules
+from quantcal_worker.checkpoint.stacked import unstack
 from quantcal_worker.errors import StageError
 from quantcal_worker.packing import pack
 from quantcal_worker.source.tensors import StoredTensor
@@ -38,6 +39,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class Layout:
+    tensors: Mapping[str, StoredTensor]
+    """The source's, under the names that they are written by."""
     shards: list[Shard]
     ignored: list[Group]
     """Linear modules that keep their weights. A loader must be told of each."""
@@ -51,18 +54,26 @@ class Layout:
     @property
     def ignored_names(self) -> list[str]:
         """Some loaders look for a fused module's own name, and others for its members'."""
-        names = (name for group in self.ignored for name in (*group.members, group.name))
+        names = (
+            name
+            for group in self.ignored
+            for name in (*group.members, modules.experts_of(group.name) or group.name)
+        )
         return list(dict.fromkeys(names))
 
 
 def lay_out(
     tensors: Mapping[str, StoredTensor],
     ignore: Sequence[str],
+    uncalibrated: tuple[str, ...] = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> Layout:
+    """Modules under the `uncalibrated` prefixes have no statistics, and keep their weights."""
     _check_patterns(ignore)
+    tensors = unstack(tensors)
     linears = _linear_groups(tensors)
-    quantized = [group for group in linears if not _is_ignored(group, ignore)]
+    calibrated = [group for group in linears if not group.name.startswith(uncalibrated)]
+    quantized = [group for group in calibrated if not _is_ignored(group, ignore)]
     if not quantized:
         raise StageError(
             Cause.INVALID_SPEC,
@@ -71,10 +82,12 @@ def lay_out(
         )
     names = [name for group in linears for name in (group.name, *group.members)]
     kept = set(linears) - set(quantized)
+    _check_experts_go_together(quantized, kept)
     return Layout(
+        tensors=tensors,
         shards=_shards(tensors, quantized, shard_bytes),
         ignored=[group for group in linears if group in kept],
-        attention=[found for group in linears if (found := modules.attention_of(group.name))],
+        attention=[found for group in calibrated if (found := modules.attention_of(group.name))],
         idle_rules=[rule for rule in ignore if not any(modules.matches(rule, n) for n in names)],
     )
 
@@ -91,11 +104,14 @@ def _check_patterns(rules: Sequence[str]) -> None:
 
 
 def _linear_groups(tensors: Mapping[str, StoredTensor]) -> list[Group]:
+    linears = {
+        name.removesuffix(".weight")
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and len(tensor.shape) == 2 and "embed_" not in name
+    }
     members = defaultdict(list)
-    for name in sorted(tensors, key=_natural_order):
-        if name.endswith(".weight") and len(tensors[name].shape) == 2 and "embed" not in name:
-            module = name.removesuffix(".weight")
-            members[modules.fused_name(module)].append(module)
+    for module in sorted(linears, key=_natural_order):
+        members[modules.fused_name(module, linears)].append(module)
     # A tied head has no tensor, but loaders still build the module.
     members.setdefault("lm_head", ["lm_head"])
     return [Group(name, tuple(found)) for name, found in members.items()]
@@ -117,6 +133,16 @@ def _is_ignored(group: Group, rules: Sequence[str]) -> bool:
     return not spared
 
 
+def _check_experts_go_together(quantized: list[Group], kept: set[Group]) -> None:
+    layers = [{modules.experts_of(group.name) for group in part} for part in (quantized, kept)]
+    if split := sorted(layer for layer in layers[0] & layers[1] if layer):
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"quantization.ignore matches only part of {split[0]}, which engines run as one "
+            "module: ignore all of these experts or none",
+        )
+
+
 def _shards(tensors: Mapping[str, StoredTensor], groups: list[Group], budget: int) -> list[Shard]:
     def sources(item: Group | str) -> list[str]:
         return item.weights if isinstance(item, Group) else [item]
@@ -126,7 +152,7 @@ def _shards(tensors: Mapping[str, StoredTensor], groups: list[Group], budget: in
         if tensors[name].dtype not in _FLOATS:
             raise StageError(
                 Cause.INVALID_MODEL,
-                f"cannot quantize {name}: it is {tensors[name].dtype}",
+                f"{name} is {tensors[name].dtype} already: remove `quantization` to calibrate it",
             )
     items: list[Group | str] = [*groups, *(tensors.keys() - consumed)]
     items.sort(key=lambda item: _natural_order(sources(item)[0]))

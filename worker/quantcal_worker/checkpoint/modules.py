@@ -1,26 +1,53 @@
 """The one place that knows how a checkpoint's module names relate to the engine's."""
 
 import re
+from collections.abc import Collection
 
+# What the engine calls each set of siblings that it runs as one module.
 _FUSED = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("w1", "w3"): "gate_up_proj",
 }
 
+_NEVER_QUANTIZED = (
+    # Routers: a small error there changes which experts run.
+    *("gate", "router", "router.layer", "shared_expert_gate"),
+    # vLLM loads these as plain modules.
+    *("eh_proj", "shared_head.head"),
+    # vLLM turns it back into floats at load, through the module itself and its input scale.
+    "kv_b_proj",
+)
+
 _IN_A_LAYER = re.compile(r".*\blayers\.\d+\.")
+_EXPERT = re.compile(r"(.*\.experts)\.\d+(\.\w+)")
 
 
 def is_quantizable(module: str) -> bool:
-    return bool(_IN_A_LAYER.match(module))
+    excepted = module.endswith(tuple(f".{end}" for end in _NEVER_QUANTIZED))
+    return bool(_IN_A_LAYER.match(module)) and not excepted
 
 
-def fused_name(module: str) -> str:
+def fused_name(module: str, modules: Collection[str]) -> str:
     """The module that the engine runs this one in, which is also its key in the artifacts."""
     parent, _, leaf = module.rpartition(".")
-    return f"{parent}.{_FUSED[leaf]}" if leaf in _FUSED else module
+    for members, fused in _FUSED.items():
+        if leaf in members and all(f"{parent}.{member}" in modules for member in members):
+            return f"{parent}.{fused}"
+    return f"{parent}.down_proj" if leaf == "w2" and experts_of(module) else module
+
+
+def experts_of(module: str) -> str | None:
+    """`L.mlp.experts`, if this module is in one of them."""
+    expert = _EXPERT.fullmatch(module)
+    return expert and expert[1]
+
+
+def site_of(module: str) -> str:
+    """All experts of a layer are slots of one site."""
+    expert = _EXPERT.fullmatch(module)
+    return expert[1] + expert[2] if expert else module
 
 
 def attention_of(module: str) -> str | None:

@@ -1,5 +1,6 @@
 """Activation and KV scales, read from the JSON artifacts. There are no default scales."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,6 +11,7 @@ from quantcal_api.outcome import Cause
 from quantcal_worker import fp8
 from quantcal_worker.errors import StageError
 from quantcal_worker.statistics import names
+from quantcal_worker.statistics.manifest import Manifest
 from quantcal_worker.storage import Folder
 
 
@@ -20,14 +22,24 @@ class Scales:
 
     @classmethod
     def load(cls, folder: Folder) -> Self:
+        listed = Manifest.model_validate_json(folder.read(names.MANIFEST)).files
         present = folder.files()
 
+        def read(file: str) -> dict[str, Any]:
+            content = folder.read(file) if file in present else b""
+            if hashlib.sha256(content).hexdigest() != listed[file]:
+                raise StageError(
+                    Cause.COUNT_MISMATCH,
+                    f"{folder.uri}/{file} is missing or was edited: delete {names.MANIFEST} "
+                    "and run the job again to restore it",
+                )
+            return {names.module_key(key): value for key, value in json.loads(content).items()}
+
         def union(*files: str) -> dict[str, Any]:
-            artifacts = [json.loads(folder.read(file)) for file in files if file in present]
-            return {key: value for artifact in artifacts for key, value in artifact.items()}
+            return dict(item for file in files if file in listed for item in read(file).items())
 
         return cls(
-            union(names.ACTIVATIONS),
+            union(*names.RANGES),
             union(names.TUNED_SCALES, names.TUNED_SCALES_PER_HEAD),
         )
 
@@ -55,8 +67,8 @@ class Scales:
         return torch.stack(scales).reshape(-1, 1, 1)
 
     def _cache_scale(self, key: str, head: int | None, low: float, high: float) -> torch.Tensor:
-        if self.tuned:
-            return torch.tensor(self.tuned[names.tuned_scale_key(key, head)], dtype=torch.float32)
+        if tuned := self.tuned.get(names.tuned_scale_key(key, head)):
+            return torch.tensor(tuned, dtype=torch.float32)
         return fp8.scale_for(max(-low, high))
 
     def _range(self, key: str) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,7 +52,7 @@ class Writer:
     def publish(self) -> None:
         """Once every shard is there. config.json comes last, since it makes the folder loadable."""
         if self.blueprint.caches:
-            half = any(tensor.dtype == "F16" for tensor in self.source.tensors.values())
+            half = any(tensor.dtype == "F16" for tensor in self.blueprint.layout.tensors.values())
             dtype = torch.float16 if half else torch.bfloat16
             scales = {
                 f"{attention}.{side}_scale": self.scales.of_cache(attention, side, dtype)
@@ -72,13 +71,11 @@ class Writer:
             self._write(name, f"{json.dumps(document, indent=2)}\n".encode())
 
     def _load(self, name: str) -> torch.Tensor:
-        stored = self.source.tensors[name]
+        stored = self.blueprint.layout.tensors[name]
         if not stored.size:
             return torch.empty(stored.shape, dtype=_DTYPES[stored.dtype])
         content = self.source.origin.read(stored.file, stored.start, stored.end)
-        # The buffer is read-only, and so is our use of it.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return torch.frombuffer(content, dtype=_DTYPES[stored.dtype]).reshape(stored.shape)
+        return torch.frombuffer(content, dtype=_DTYPES[stored.dtype]).reshape(stored.shape)
 
     def _save(self, file: str, tensors: dict[str, torch.Tensor]) -> None:
         cache_root().mkdir(parents=True, exist_ok=True)
@@ -107,7 +104,7 @@ class Writer:
     def _account_for(self, written: dict[str, StoredTensor]) -> None:
         """Loaders cast a weight of the wrong type and make up a missing scale, both in silence."""
         quantized = {member for group in self.blueprint.layout.groups for member in group.members}
-        for name, tensor in self.source.tensors.items():
+        for name, tensor in self.blueprint.layout.tensors.items():
             is_quantized = name.endswith(".weight") and name.removesuffix(".weight") in quantized
             expected = ("F8_E4M3" if is_quantized else tensor.dtype, tensor.shape)
             if name not in written or (written[name].dtype, written[name].shape) != expected:

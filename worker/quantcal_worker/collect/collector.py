@@ -1,9 +1,9 @@
-"""One rank's accumulators for every site. Their size is fixed when the engine starts."""
+"""One rank's accumulators for every site. Their size does not depend on the tokens seen."""
 
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import numpy as np
@@ -13,7 +13,6 @@ from quantcal_worker.collect import torch_kernels
 from quantcal_worker.statistics.observation import (
     PATTERNS,
     Histogram,
-    Kind,
     Observation,
     Site,
     Statistics,
@@ -28,16 +27,21 @@ class Share:
     slots: range
     counts_tokens: bool = True
     """Where ranks see columns of the same tokens, only one of them counts."""
+    mirrors: str | None = None
+    """The site whose statistics this one takes, in place of its own."""
 
 
 @dataclass
 class _Meter:
     share: Share
     rows: slice
-    """Its place in the table of bounds."""
+    """Its place in the collector's tables, of which the next two are views."""
     bounds: torch.Tensor
-    histogram: torch.Tensor | None = None
+    routed: torch.Tensor
+    """Tokens for each expert. Only the device knows these."""
     tokens: int = 0
+    """Tokens for every slot alike."""
+    histogram: torch.Tensor | None = None
     turn: float = math.inf
     """When it first saw a tensor. Results come in this order, which is the forward pass's."""
 
@@ -54,34 +58,58 @@ class Collector:
     def __init__(self, shares: Iterable[Share], device: torch.device, kernels: ModuleType) -> None:
         shares = list(shares)
         self._kernels = kernels
-        self._bounds = torch.empty(sum(len(share.slots) for share in shares), 2, device=device)
+        slots = sum(len(share.slots) for share in shares)
+        self._bounds = torch.empty(slots, 2, dtype=torch.float32, device=device)
+        self._routed = torch.empty(slots, dtype=torch.int32, device=device)
         self._histograms: torch.Tensor | None = None
         self._meters: dict[str, _Meter] = {}
-        self._turns = itertools.count()
         start = 0
         for share in shares:
             rows = slice(start, start := start + len(share.slots))
-            self._meters[share.site.name] = _Meter(share, rows, self._bounds[rows])
+            meter = _Meter(share, rows, self._bounds[rows], self._routed[rows])
+            self._meters[share.site.name] = meter
+        self._searched = [
+            meter
+            for meter in self._meters.values()
+            if meter.share.site.pattern_type and not meter.share.mirrors
+        ]
+        self._turns = itertools.count()
+        self._held: tuple[torch.Tensor, torch.Tensor] | None = None
         self.begin(histograms=False)
 
     def begin(self, *, histograms: bool) -> None:
         """Forgets all that was seen, warm-up passes included."""
         self._bounds[:, 0], self._bounds[:, 1] = torch.inf, -torch.inf
+        self._routed.zero_()
         for meter in self._meters.values():
             meter.tokens, meter.histogram = 0, None
         self._histograms = None
-        if histograms:
-            heads = [len(meter.share.slots) for meter in self._caches()]
-            self._histograms = self._bounds.new_zeros(sum(heads), PATTERNS, dtype=torch.int32)
-            for meter, histogram in zip(self._caches(), self._histograms.split(heads), strict=True):
+        if histograms and self._searched:
+            heads = [len(meter.share.slots) for meter in self._searched]
+            self._histograms = self._routed.new_zeros(sum(heads), PATTERNS)
+            for meter, histogram in zip(self._searched, self._histograms.split(heads), strict=True):
                 meter.histogram = histogram
 
-    def see_rows(self, name: str, values: torch.Tensor) -> None:
-        meter = self._meter(name)
+    def hold(self, values: torch.Tensor) -> None:
+        """Reads once a tensor that several sites take. It must not change until `release`."""
         rows = values.reshape(-1, values.shape[-1])
+        self._held = rows, self._kernels.row_extremes(rows)
+
+    def release(self) -> None:
+        self._held = None
+
+    def see_rows(self, name: str, values: torch.Tensor) -> None:
+        meter, rows = self._meter(name), self._rows(values)
         meter.tokens += len(rows)
         if len(rows):
             self._kernels.observe_rows(rows, meter.bounds)
+
+    def see_routed(self, name: str, values: torch.Tensor, ids: torch.Tensor) -> None:
+        """Each row of `ids` names the experts that take that row of `values`."""
+        meter, rows = self._meter(name), self._rows(values)
+        # Rows in any other arrangement go uncounted, so that the job fails by this name.
+        if len(rows) and len(rows) == len(ids):
+            self._kernels.observe_routed(rows, ids, meter.bounds, meter.routed)
 
     def see_heads(self, name: str, values: torch.Tensor) -> None:
         meter = self._meter(name)
@@ -93,20 +121,19 @@ class Collector:
     def read(self) -> Statistics:
         """Waits for the device. Slots that belong to other ranks come back empty."""
         bounds = self._bounds.cpu().numpy() + 0  # A copy, in which -0.0 has become 0.0.
+        routed = self._routed.cpu().numpy()
         histograms = self._read_histograms()
-        statistics = {}
+        statistics: Statistics = {}
         for name, meter in sorted(self._meters.items(), key=lambda item: item[1].turn):
-            site, mine = meter.share.site, meter.share.slots
-            seen = Observation(
-                site,
-                low=np.full(site.slots, np.inf, np.float32),
-                high=np.full(site.slots, -np.inf, np.float32),
-                tokens=np.zeros(site.slots, np.int64),
-                histogram=histograms.get(name, Histogram.empty()),
-            )
+            share, site = meter.share, meter.share.site
+            if share.mirrors in statistics:
+                statistics[name] = replace(statistics[share.mirrors], site=site)
+                continue
+            seen = statistics[name] = Observation.empty(site, histograms.get(name))
+            mine = slice(share.slots.start, share.slots.stop)
             seen.low[mine], seen.high[mine] = bounds[meter.rows].T
-            seen.tokens[mine] = meter.tokens * meter.share.counts_tokens
-            statistics[name] = seen
+            if share.counts_tokens:
+                seen.tokens[mine] = meter.tokens + routed[meter.rows]
         return statistics
 
     def _meter(self, name: str) -> _Meter:
@@ -114,8 +141,12 @@ class Collector:
         meter.turn = min(meter.turn, next(self._turns))
         return meter
 
-    def _caches(self) -> list[_Meter]:
-        return [meter for meter in self._meters.values() if meter.share.site.kind is Kind.KV]
+    def _rows(self, values: torch.Tensor) -> torch.Tensor:
+        """For the held tensor, each row's least and greatest value stand for the row."""
+        rows = values.reshape(-1, values.shape[-1])
+        if self._held and _layout(rows) == _layout(self._held[0]):
+            return self._held[1]
+        return rows
 
     def _read_histograms(self) -> dict[str, Histogram]:
         if self._histograms is None:
@@ -125,13 +156,16 @@ class Collector:
         occupied = flat.nonzero().flatten()
         bins, counts = occupied.int().cpu().numpy(), flat[occupied].cpu().numpy()
         histograms, first_row = {}, 0
-        for meter in self._caches():
+        for meter in self._searched:
             mine = meter.share.slots
             edges = np.array([first_row, first_row + len(mine)], np.int32) * PATTERNS
             part = slice(*bins.searchsorted(edges))
             histograms[meter.share.site.name] = Histogram(
-                bins[part] + (mine.start - first_row) * PATTERNS,
-                counts[part].astype(np.int64),
+                bins[part] + (mine.start - first_row) * PATTERNS, counts[part].astype(np.int64)
             )
             first_row += len(mine)
         return histograms
+
+
+def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

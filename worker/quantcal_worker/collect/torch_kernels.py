@@ -10,6 +10,24 @@ def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
     _widen(bounds, *values.aminmax())
 
 
+def row_extremes(values: torch.Tensor) -> torch.Tensor:
+    """Bounds with a slot for each row."""
+    extremes = torch.tensor([[torch.inf, -torch.inf]], device=values.device).repeat(len(values), 1)
+    _widen(extremes, *values.aminmax(dim=1))
+    return extremes
+
+
+def observe_routed(
+    values: torch.Tensor, ids: torch.Tensor, bounds: torch.Tensor, counts: torch.Tensor
+) -> None:
+    """`ids` is [tokens, experts for each], where -1 is padding. A slot is an expert."""
+    rows, choices = (ids >= 0).nonzero(as_tuple=True)
+    experts, extremes = ids[rows, choices].long(), row_extremes(values)[rows]
+    bounds[:, 0].scatter_reduce_(0, experts, extremes[:, 0], "amin")
+    bounds[:, 1].scatter_reduce_(0, experts, extremes[:, 1], "amax")
+    counts += experts.bincount(minlength=len(counts))
+
+
 def observe_heads(
     values: torch.Tensor, bounds: torch.Tensor, histogram: torch.Tensor | None
 ) -> None:

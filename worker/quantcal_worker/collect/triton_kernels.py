@@ -1,5 +1,7 @@
 """The kernels in Triton: one launch and one read for each tensor."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,18 +9,33 @@ import triton.language as tl
 from quantcal_worker.collect import triton_histogram
 
 # Tuned on an H100. See docs/performance.md.
-_TILE_VALUES = 4096
-_WIDEST_TILE = 1024
+_TILE_VALUES = 2048
+_TALLEST_TILE = 128
+_HEAD_TILE_VALUES = 4096
+_IDS_AT_ONCE = 2048
 _HEAD_ROWS = 256
 
 
 def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
-    values = _with_adjacent_columns(values)
-    tokens, width = values.shape
-    rows, columns = _tile(width)
-    _rows_kernel[(triton.cdiv(tokens, rows),)](
-        values, bounds, tokens, values.stride(0), width, rows, columns
-    )
+    _launch_on_rows(_rows_kernel, values, bounds)
+
+
+def row_extremes(values: torch.Tensor) -> torch.Tensor:
+    extremes = values.new_empty(len(values), 2, dtype=torch.float32)
+    _launch_on_rows(_extremes_kernel, values, extremes)
+    return extremes
+
+
+def observe_routed(
+    values: torch.Tensor, ids: torch.Tensor, bounds: torch.Tensor, counts: torch.Tensor
+) -> None:
+    choices = ids.shape[1]
+    lanes = triton.next_power_of_2(choices)
+    # There are always enough programs to count every id, and a spare bin for the padding.
+    counted = max(_IDS_AT_ONCE, _TALLEST_TILE * lanes)
+    bins = max(32, triton.next_power_of_2(len(counts) + 1))
+    arguments = (ids.contiguous(), bounds, counts, choices, lanes, counted, bins)
+    _launch_on_rows(_routed_kernel, values, *arguments)
 
 
 def observe_heads(
@@ -36,7 +53,7 @@ def observe_heads(
         values.stride(1),
         width,
         _HEAD_ROWS,
-        min(_HEAD_ROWS, _TILE_VALUES // columns),
+        min(_HEAD_ROWS, _HEAD_TILE_VALUES // columns),
         columns,
         values.is_cuda,
         num_warps=8,
@@ -47,10 +64,15 @@ def _with_adjacent_columns(values: torch.Tensor) -> torch.Tensor:
     return values if values.stride(-1) == 1 else values.contiguous()
 
 
-def _tile(width: int) -> tuple[int, int]:
-    """The widest tile that divides the width, unless that would be too narrow to read well."""
-    columns = min(max(width & -width, 128), triton.next_power_of_2(width), _WIDEST_TILE)
-    return _TILE_VALUES // columns, columns
+def _launch_on_rows(kernel: Any, values: torch.Tensor, *arguments: Any) -> None:
+    """Each program takes a few whole rows, a tile of columns at a time."""
+    values = _with_adjacent_columns(values)
+    tokens, width = values.shape
+    # The widest tile that divides the width, unless that would be too narrow to read well.
+    columns = min(max(width & -width, 128), triton.next_power_of_2(width), _TILE_VALUES)
+    rows = min(_TILE_VALUES // columns, _TALLEST_TILE)
+    grid = (triton.cdiv(tokens, rows),)
+    kernel[grid](values, tokens, values.stride(0), width, rows, columns, *arguments)
 
 
 @triton.jit
@@ -77,15 +99,17 @@ def _publish(bounds: tl.tensor, low: tl.tensor, high: tl.tensor, valid: tl.tenso
 
 
 @triton.jit
-def _row_extremes(
+def _read_rows(
     values: tl.tensor,
-    rows: tl.tensor,
-    real: tl.tensor,
+    tokens: tl.tensor,
     stride: tl.tensor,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows, with the least and the greatest value of each."""
+    rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    real = rows < tokens
     low = tl.full((tile_rows, tile_columns), float("inf"), tl.float32)
     high = -low
     lanes = tl.arange(0, tile_columns)[None, :]
@@ -98,22 +122,67 @@ def _row_extremes(
         lower, higher = _widened(low, high, tl.load(starts + whole, mask=used))
         low, high = tl.where(used, lower, low), tl.where(used, higher, high)
     low, high = _reducible(low, high, real[:, None])
-    return tl.min(low, 1), tl.max(high, 1)
+    return rows, tl.min(low, 1), tl.max(high, 1)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])
 def _rows_kernel(
     values: tl.tensor,
-    bounds: tl.tensor,
     tokens: tl.tensor,
     stride: tl.tensor,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
+    bounds: tl.tensor,
 ) -> None:
-    rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
-    low, high = _row_extremes(values, rows, rows < tokens, stride, width, tile_rows, tile_columns)
+    _, low, high = _read_rows(values, tokens, stride, width, tile_rows, tile_columns)
     _publish(bounds, tl.min(low), tl.max(high), tokens > 0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _extremes_kernel(
+    values: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+    extremes: tl.tensor,
+) -> None:
+    rows, low, high = _read_rows(values, tokens, stride, width, tile_rows, tile_columns)
+    tl.store(extremes + 2 * rows, low, mask=rows < tokens)
+    tl.store(extremes + 2 * rows + 1, high, mask=rows < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds", "counts"])
+def _routed_kernel(
+    values: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+    ids: tl.tensor,
+    bounds: tl.tensor,
+    counts: tl.tensor,
+    choices: tl.constexpr,
+    lanes: tl.constexpr,
+    counted: tl.constexpr,
+    bins: tl.constexpr,
+) -> None:
+    rows, low, high = _read_rows(values, tokens, stride, width, tile_rows, tile_columns)
+    choice = tl.arange(0, lanes)[None, :]
+    listed = (rows[:, None] < tokens) & (choice < choices)
+    experts = tl.load(ids + rows[:, None] * choices + choice, mask=listed).to(tl.int32)
+    _publish(bounds + 2 * experts, low[:, None], high[:, None], listed & (experts >= 0))
+
+    # The first few programs count for all. An atomic for each id would take longer than the read.
+    if tl.program_id(0) < tl.cdiv(tokens * choices, counted):
+        places = tl.program_id(0) * counted + tl.arange(0, counted)
+        chosen = tl.load(ids + places, mask=places < tokens * choices, other=-1).to(tl.int32)
+        tally = tl.histogram(tl.where(chosen >= 0, chosen, bins - 1), bins)
+        slots = tl.arange(0, bins)
+        tl.atomic_add(counts + slots, tally, mask=(tally > 0) & (slots < bins - 1), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])

@@ -1,7 +1,5 @@
 """The arguments that vLLM starts with, and which of them a user may set."""
 
-import dataclasses
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ from pydantic.alias_generators import to_snake
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_worker.engine import environment
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Plan
 
@@ -36,7 +35,7 @@ _REFUSED = {
             "enable_lora",
             "runner",
         ),
-        *("convert", "model_weights", "hf_config_path"),
+        *("convert", "model_weights", "hf_config_path", "hf_overrides", "model_class_overrides"),
     ),
     "would split the model in a way that the statistics do not follow": (
         *(
@@ -67,7 +66,7 @@ _REFUSED = {
             "max_num_batched_tokens",
             "distributed_executor_backend",
         ),
-        *("worker_cls", "worker_extension_cls", "skip_tokenizer_init"),
+        *("worker_cls", "ray_runtime_env", "worker_extension_cls", "skip_tokenizer_init"),
     ),
 }
 
@@ -81,24 +80,9 @@ def check_user_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     for reason, names in _REFUSED.items():
         for name in sorted(spelt.keys() & set(names)):
             raise StageError(Cause.INVALID_SPEC, f"engine.args: remove {name}, which {reason}")
-    if spelt.get("load_format") == "dummy":
-        raise StageError(
-            Cause.INVALID_SPEC, "engine.args: use engine.dummyWeights, not load_format"
-        )
-    if spelt:
-        _check_known(spelt)
+    if str(spelt.get("load_format")).lower() == "dummy":
+        raise StageError(Cause.INVALID_SPEC, "engine.args: use engine.dummyWeights for that")
     return spelt
-
-
-def _check_known(arguments: dict[str, Any]) -> None:
-    from vllm.engine.arg_utils import EngineArgs
-
-    known = [field.name for field in dataclasses.fields(EngineArgs)]
-    for name in sorted(arguments.keys() - set(known)):
-        hint = "".join(
-            f". Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1)
-        )
-        raise StageError(Cause.INVALID_SPEC, f"engine.args: vLLM has no argument {name}{hint}")
 
 
 def engine_arguments(
@@ -126,8 +110,12 @@ def engine_arguments(
         "gpu_memory_utilization": spec.engine.gpu_memory_utilization,
         "use_tqdm_on_load": False,
     }
-    if settings.device == "cpu":
-        arguments |= _cpu_cache(plan, longest)
+    arguments |= _cpu_cache(plan) if settings.device == "cpu" else {"moe_backend": "triton"}
+    if settings.mtp:
+        arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
+    if spans_bundles:
+        # The workers import vLLM before it hands them our environment.
+        arguments["ray_runtime_env"] = {"env_vars": environment.variables(settings.device)}
     return arguments | settings.args
 
 
@@ -137,13 +125,13 @@ def _samples_in_flight(plan: Plan) -> int:
     return min(2 * widest, plan.engine.max_batched_tokens)
 
 
-def _cpu_cache(plan: Plan, longest: int) -> dict[str, int]:
-    """Just enough for the batches. Left alone, vLLM would take most of the machine's memory."""
-    block = 32
-    tokens = 2 * max(plan.engine.max_batched_tokens, longest + _SPARE_POSITIONS)
+def _cpu_cache(plan: Plan) -> dict[str, int]:
+    """Just enough for one batch. Left alone, vLLM would take most of the machine's memory."""
+    largest = max(sum(batch) for unit in plan.units for batch in unit.batches) + _SPARE_POSITIONS
     return {
-        "block_size": block,
-        "num_gpu_blocks_override": tokens // block + _samples_in_flight(plan) + 2,
+        "block_size": 32,
+        # MLA halves the block size. Each sample may also leave a block partly empty.
+        "num_gpu_blocks_override": largest // 16 + _samples_in_flight(plan) + 2,
         # Any size here skips the profiling pass. The number of blocks then overrides it.
         "kv_cache_memory_bytes": 2**26,
     }

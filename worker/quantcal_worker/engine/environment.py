@@ -21,6 +21,14 @@ _REQUIRED = {
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
     # A process with storage threads must not fork.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    # In this mode block-FP8 weights are rounded again, and the experts' rows are reordered.
+    "VLLM_USE_DEEP_GEMM_E8M0": "0",
+}
+
+_PREFERRED = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    # The sampled token is thrown away, and this sampler would be compiled at first use.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
 _ON_A_CPU = {
@@ -43,12 +51,14 @@ def resolve_device(asked: Device | Literal["auto"]) -> Device:
     return "cuda" if count_gpus() else "cpu"
 
 
+def variables(device: Device) -> dict[str, str]:
+    """The same for every process of a replica, on any node."""
+    preferences = {name: os.environ.get(name, value) for name, value in _PREFERRED.items()}
+    on_device = _ON_A_CPU if device == "cpu" else {}
+    return NO_TELEMETRY | _REQUIRED | preferences | on_device | {DEVICE_VARIABLE: device}
+
+
 def configure(device: Device) -> None:
-    os.environ.update(NO_TELEMETRY | _REQUIRED | {DEVICE_VARIABLE: device})
-    if device == "cpu":
-        os.environ.update(_ON_A_CPU)
+    os.environ.update(variables(device))
     # Without this, vLLM opens a socket toward a public address to learn its own.
     os.environ.setdefault("VLLM_HOST_IP", os.environ.get(NODE_IP_VARIABLE, "127.0.0.1"))
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    # The sampled token is thrown away, and this sampler would be compiled at first use.
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")

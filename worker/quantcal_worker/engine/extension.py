@@ -2,10 +2,17 @@
 
 from typing import Any
 
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+
 from quantcal_worker.collect.collector import Collector, kernels_for
+from quantcal_worker.engine.failures import note_worker_failures
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.engine.taps import find_taps
+from quantcal_worker.engine.taps.base import Scope
 from quantcal_worker.statistics import codec
+
+# Each worker imports this module before it loads the model, and runs nothing else of ours.
+note_worker_failures()
 
 
 class CalibrationExtension:
@@ -15,7 +22,15 @@ class CalibrationExtension:
     _patches: Patches
 
     def attach_taps(self: Any, observe_kv: bool) -> None:
-        taps = find_taps(self.get_model(), self.model_config, observe_kv=observe_kv)
+        rank, ranks = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
+        models = [(self.get_model(), False)]
+        if self.speculative_config:
+            models.append((self.get_draft_model(), True))
+        taps = [
+            tap
+            for model, is_draft in models
+            for tap in find_taps(Scope(model, self.model_config, is_draft, observe_kv, rank, ranks))
+        ]
         shares = [share for tap in taps for share in tap.shares]
         self._collector = Collector(shares, self.device, kernels_for(self.device))
         self._patches = Patches()

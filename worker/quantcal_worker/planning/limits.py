@@ -2,6 +2,7 @@
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
+from quantcal_worker.planning.plan import Device
 from quantcal_worker.source.config import ModelConfig
 
 DEFAULT_MAX_LENGTH = 16384
@@ -22,9 +23,19 @@ def _split_problem(config: ModelConfig, size: int) -> str | None:
         return f"does not divide the model's {config.query_heads} attention heads"
     if config.kv_heads and config.kv_heads % size and size % config.kv_heads:
         return f"can neither split nor replicate the model's {config.kv_heads} KV heads"
-    if config.mlp_width and config.mlp_width % size:
-        return f"does not divide the model's MLP width of {config.mlp_width}"
+    for part, width in (("MLP", config.mlp_width), ("expert", config.expert_width)):
+        if width and width % size:
+            return f"does not divide the model's {part} width of {width}"
     return None
+
+
+def check_source_type(config: ModelConfig, uri: str, device: Device) -> None:
+    if config.quantization and not config.is_block_fp8:
+        raise StageError(
+            Cause.INVALID_MODEL, f"{uri} is quantized already: use its 16-bit or block-FP8 original"
+        )
+    if config.is_block_fp8 and device == "cpu":
+        raise StageError(Cause.INVALID_MODEL, f"{uri} is block-FP8, which only runs on a GPU")
 
 
 def resolve_max_length(config: ModelConfig, asked: int | None) -> int:

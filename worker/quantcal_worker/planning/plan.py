@@ -39,6 +39,7 @@ class EngineSettings(ApiModel):
     max_batched_tokens: int
     dummy_weights: bool
     observe_kv: bool
+    mtp: bool = False
     args: dict[str, Any]
 
 

@@ -6,9 +6,15 @@ from importlib.metadata import version
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvCalibration, Spec
 from quantcal_worker import progress
+from quantcal_worker.engine import preflight
 from quantcal_worker.engine.arguments import check_user_arguments
 from quantcal_worker.errors import StageError
-from quantcal_worker.planning.limits import check_tensor_parallel, resolve_max_length
+from quantcal_worker.planning.limits import (
+    check_source_type,
+    check_tensor_parallel,
+    resolve_max_length,
+)
+from quantcal_worker.planning.mtp import calibrates_mtp
 from quantcal_worker.planning.plan import (
     Device,
     EngineSettings,
@@ -25,9 +31,10 @@ from quantcal_worker.source.model import SourceModel
 def make_plan(
     spec: Spec, source: SourceModel, device: Device, needed_sites: list[str]
 ) -> tuple[Plan, list[TokenIds]]:
-    _check_model(spec, source)
+    _check_model(spec, source, device)
     samples = _read_samples(spec, source)
-    engine = _engine_settings(spec, device)
+    engine = _engine_settings(spec, source, device)
+    preflight.check_arguments(engine.args)
     lengths = [len(sample) for sample in samples]
     searched = _searched_samples(spec.calibration.kv_cache, len(samples))
     units = cut_into_units(lengths, engine.max_batched_tokens, searched)
@@ -64,13 +71,10 @@ def open_planned_source(spec: Spec, plan: Plan) -> SourceModel:
     return source
 
 
-def _check_model(spec: Spec, source: SourceModel) -> None:
+def _check_model(spec: Spec, source: SourceModel, device: Device) -> None:
     check_tensor_parallel(source.config, spec.parallelism.tensor_parallel)
-    if source.config.quantization:
-        raise StageError(
-            Cause.INVALID_MODEL,
-            f"{source.uri} is quantized already: use its 16-bit original",
-        )
+    check_source_type(source.config, source.uri, device)
+    preflight.check_config(source, trust_remote_code=spec.model.trust_remote_code)
     if not spec.engine.dummy_weights and not source.tensors:
         raise StageError(Cause.INVALID_MODEL, f"the weights of {source.uri} hold no tensors")
 
@@ -94,7 +98,7 @@ def _searched_samples(kv_cache: KvCalibration, available: int) -> int:
     return (kv_cache.search.samples or available) if kv_cache.search else 0
 
 
-def _engine_settings(spec: Spec, device: Device) -> EngineSettings:
+def _engine_settings(spec: Spec, source: SourceModel, device: Device) -> EngineSettings:
     engine = spec.engine
     return EngineSettings(
         version=version("vllm"),
@@ -105,5 +109,6 @@ def _engine_settings(spec: Spec, device: Device) -> EngineSettings:
         max_batched_tokens=engine.max_batched_tokens,
         dummy_weights=engine.dummy_weights,
         observe_kv=spec.calibration.kv_cache.granularity != "none",
+        mtp=calibrates_mtp(spec, source),
         args=check_user_arguments(engine.args),
     )

@@ -37,7 +37,7 @@ class Encoder:
     def _ids(self, fields: dict[str, Any]) -> list[int]:
         match fields:
             case {"input_ids": list(ids)} if all(type(token) is int for token in ids):
-                return ids
+                return _without_padding(ids, fields.get("attention_mask"))
             case {"input_ids": _}:
                 raise ValueError("`input_ids` must be a list of whole numbers")
             case {"messages": messages}:
@@ -98,3 +98,11 @@ def _is_message(message: object) -> bool:
     return isinstance(message, dict) and all(
         isinstance(message.get(key), str) for key in ("role", "content")
     )
+
+
+def _without_padding(ids: list[int], mask: object) -> list[int]:
+    if mask is None:
+        return ids
+    if not (isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask)):
+        raise ValueError("`attention_mask` must hold a 0 or a 1 for each of `input_ids`")
+    return [token for token, real in zip(ids, mask, strict=True) if real]

@@ -10,15 +10,33 @@ BATCHES_PER_UNIT = 4
 
 MAX_BATCH_SAMPLES = 256
 
+_TAIL_BATCHES = 48
+"""The last fifth of the batches, up to this many, are a unit each, so that ranks end together."""
+
 
 def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> list[Unit]:
     """The first `searched` samples get units of their own, which alone keep histograms.
 
     A sample longer than `batch_tokens` is a batch of its own, which the engine runs in chunks.
     """
-    units: list[Unit] = []
-    for part, histograms in ((lengths[:searched], True), (lengths[searched:], False)):
-        batches = pack(part, int, batch_tokens, most=MAX_BATCH_SAMPLES)
-        for group in pack(batches, sum, batch_tokens * BATCHES_PER_UNIT):
-            units.append(Unit(index=len(units), batches=group, histograms=histograms))
-    return units
+    parts = {True: lengths[:searched], False: lengths[searched:]}
+    batches = [
+        (histograms, batch)
+        for histograms, part in parts.items()
+        for batch in pack(part, int, batch_tokens, most=MAX_BATCH_SAMPLES)
+    ]
+    tail = len(batches) - min(len(batches) // 5, _TAIL_BATCHES)
+    groups = [
+        (histograms, group)
+        for histograms in parts
+        for group in pack(
+            (batch for kept, batch in batches[:tail] if kept == histograms),
+            sum,
+            batch_tokens * BATCHES_PER_UNIT,
+        )
+    ]
+    groups += [(histograms, [batch]) for histograms, batch in batches[tail:]]
+    return [
+        Unit(index=index, batches=group, histograms=histograms)
+        for index, (histograms, group) in enumerate(groups)
+    ]

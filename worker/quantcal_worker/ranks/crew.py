@@ -13,16 +13,14 @@ from quantcal_api.spec import Spec
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.ranks.dispatch import Report
-from quantcal_worker.ranks.placement import bundle_sizes
-from quantcal_worker.ranks.rank import Rank
+from quantcal_worker.ranks.placement import place
+from quantcal_worker.ranks.rank import Rank, fetch_model
 
 PLACEMENT_SECONDS = 120
 PROCESS_SECONDS = 300
 START_SECONDS = 4 * 3600
 """Starting may include fetching hundreds of gigabytes."""
 UNIT_SECONDS = {"cuda": 15 * 60, "cpu": 6 * 3600}
-
-RESOURCES = {"cuda": "GPU", "cpu": "CPU"}
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,33 @@ class _Call:
     deadline: float
 
 
+class _RayRank(Rank):
+    def start_in(self, group: Any) -> None:
+        spans_bundles = group.bundle_count > 1
+        if spans_bundles:
+            # vLLM's workers load from one path, so each of their nodes needs the model there.
+            nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            one_on_each = {node: bundle for bundle, node in nodes.items()}.values()
+            fetch = ray.remote(num_cpus=0, max_calls=1)(fetch_model)
+            ray.get(
+                [
+                    fetch.options(
+                        scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)
+                    ).remote(self.spec, self.plan)
+                    for bundle in one_on_each
+                ]
+            )
+        self.start(spans_bundles=spans_bundles)
+
+
 class RayCrew:
-    def __init__(self, spec: Spec, plan: Plan) -> None:
+    def __init__(self, spec: Spec, plan: Plan, wait_for_nodes: int) -> None:
         parallelism, device = spec.parallelism, plan.engine.device
         self.size = parallelism.data_parallel
         self._unit_seconds = parallelism.unit_timeout_seconds or UNIT_SECONDS[device]
         self._calls: dict[int, _Call] = {}
 
-        resource = RESOURCES[device]
-        nodes = [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
-        sizes = bundle_sizes(parallelism, nodes, resource)
+        resource, sizes = _await_nodes(spec, plan, wait_for_nodes)
         bundles = [{resource: size} for size in sizes]
         groups = [
             ray.util.placement_group(bundles, parallelism.placement_strategy)
@@ -50,10 +65,9 @@ class RayCrew:
         _await_placement(groups, resource)
 
         # Where vLLM starts an actor for each device, ours must leave the devices to those.
-        spans_bundles = len(sizes) > 1
-        held = {"CPU": 0, "GPU": 0} | ({} if spans_bundles else bundles[0])
+        held = {"CPU": 0, "GPU": 0} | (bundles[0] if len(bundles) == 1 else {})
         self._actors = [
-            ray.remote(Rank)
+            ray.remote(_RayRank)
             .options(
                 num_cpus=held["CPU"],
                 num_gpus=held["GPU"],
@@ -68,7 +82,7 @@ class RayCrew:
         ]
         _await_processes(self._actors)
         for rank, actor in enumerate(self._actors):
-            self._expect(rank, actor.start.remote(spans_bundles=spans_bundles), START_SECONDS)
+            self._expect(rank, actor.start_in.remote(groups[rank]), START_SECONDS)
 
     def run(self, rank: int, unit: Unit) -> None:
         self._expect(rank, self._actors[rank].run.remote(unit), self._unit_seconds)
@@ -87,7 +101,9 @@ class RayCrew:
         try:
             ray.get(self._calls.pop(rank).reference)
         except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
+            cause: BaseException = error
+            while isinstance(cause, RayTaskError):
+                cause = cause.cause
             if isinstance(cause, StageError) and cause.cause.exit_code is ExitCode.FINAL:
                 raise cause from None
             return self._lose(rank, " ".join(str(cause).split())[:600])
@@ -99,6 +115,21 @@ class RayCrew:
     def _lose(self, rank: int, why: str) -> Report:
         ray.kill(self._actors[rank])
         return Report(rank, loss=why)
+
+
+def _await_nodes(spec: Spec, plan: Plan, seconds: int) -> tuple[str, list[int]]:
+    """Whoever gives us time to wait expects nodes to come, so a shortage is then a fault."""
+    deadline = time.monotonic() + seconds
+    while True:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        try:
+            return place(spec.parallelism, nodes, plan.engine.device)
+        except StageError as error:
+            if not seconds:
+                raise
+            if time.monotonic() > deadline:
+                raise StageError(Cause.WORKER_FAULT, f"after {seconds} s, {error}") from error
+        time.sleep(1)
 
 
 def _await_placement(groups: list[Any], resource: str) -> None:

@@ -1,10 +1,32 @@
 """Whether DP x TP fits a Ray cluster, and in which bundles. Ray itself would wait forever."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Parallelism
 from quantcal_worker.errors import StageError
+from quantcal_worker.planning.plan import Device
+
+
+def place(
+    parallelism: Parallelism, nodes: Sequence[Mapping[str, float]], device: Device
+) -> tuple[str, list[int]]:
+    """The Ray resource that a replica reserves, and how much of it in each bundle."""
+
+    def sizes(resource: str) -> list[int]:
+        return bundle_sizes(parallelism, [int(node.get(resource, 0)) for node in nodes], resource)
+
+    if device == "cuda":
+        return "GPU", sizes("GPU")
+    if len(on_cpus := sizes("CPU")) == 1:
+        return "CPU", on_cpus
+    # vLLM's Ray executor can only reserve what Ray calls a GPU, whether or not one is there.
+    if not any(node.get("GPU") for node in nodes):
+        raise StageError(
+            Cause.INVALID_PARALLELISM,
+            "a replica on CPUs must be packed on one node, unless the nodes declare --num-gpus",
+        )
+    return "GPU", sizes("GPU")
 
 
 def bundle_sizes(parallelism: Parallelism, nodes: Sequence[int], resource: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantcal_api.spec import Spec
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
     from quantcal_worker.engine.replica import Replica
 
 
+def fetch_model(spec: Spec, plan: Plan) -> Path:
+    return open_planned_source(spec, plan).fetch(weights=not plan.engine.dummy_weights)
+
+
 class Rank:
     replica: "Replica"
 
     def __init__(self, spec: Spec, plan: Plan) -> None:
-        self._spec, self.plan = spec, plan
+        self.spec, self.plan = spec, plan
         self._work = Workspace(spec).work(plan.fingerprint)
         self._background = ThreadPoolExecutor(max_workers=1)
         self._storing: Future[None] | None = None
@@ -31,9 +36,8 @@ class Rank:
         environment.configure(self.plan.engine.device)
         from quantcal_worker.engine.replica import Replica
 
-        source = open_planned_source(self._spec, self.plan)
-        folder = source.fetch(weights=not self.plan.engine.dummy_weights)
-        arguments = engine_arguments(self._spec, self.plan, folder, spans_bundles=spans_bundles)
+        folder = fetch_model(self.spec, self.plan)
+        arguments = engine_arguments(self.spec, self.plan, folder, spans_bundles=spans_bundles)
         self.replica = Replica(arguments, self.plan.engine)
 
     def run(self, unit: Unit) -> None:

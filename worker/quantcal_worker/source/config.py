@@ -21,6 +21,20 @@ class ModelConfig:
         return self._number("intermediate_size")
 
     @property
+    def expert_width(self) -> int | None:
+        return self._number("expert_hidden_dim", "moe_intermediate_size")
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return self._number("kv_lora_rank") is not None
+
+    @property
+    def mtp_layers(self) -> list[str]:
+        """The prefixes of the multi-token prediction layers, which follow the model's own."""
+        first, count = self._number("num_hidden_layers"), self._number("num_nextn_predict_layers")
+        return [f"model.layers.{first + n}." for n in range(count or 0)] if first else []
+
+    @property
     def vocabulary(self) -> int | None:
         return self._number("vocab_size")
 
@@ -37,6 +51,11 @@ class ModelConfig:
     @property
     def quantization(self) -> dict[str, Any] | None:
         return self.document.get("quantization_config")
+
+    @property
+    def is_block_fp8(self) -> bool:
+        settings = self.quantization or {}
+        return settings.get("quant_method") == "fp8" and bool(settings.get("weight_block_size"))
 
     @property
     def _text(self) -> dict[str, Any]:

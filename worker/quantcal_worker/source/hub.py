@@ -52,7 +52,8 @@ class HubOrigin:
     def read(self, name: str, start: int, end: int) -> memoryview:
         with self._download(name).open("rb") as file:
             file.seek(start)
-            return memoryview(file.read(end - start))
+            content = memoryview(bytearray(end - start))
+            return content[: file.readinto(content)]
 
     def fetch(self, names: Collection[str]) -> Path:
         with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:

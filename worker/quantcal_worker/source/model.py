@@ -102,8 +102,7 @@ class SourceModel:
         return self.origin.fetch(names)
 
     def read(self, name: str) -> bytes:
-        size = self.origin.files[name].size
-        return bytes(self.origin.read(name, 0, size)) if size else b""
+        return bytes(self.origin.read(name, 0, self.origin.files[name].size))
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

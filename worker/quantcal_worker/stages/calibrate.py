@@ -16,7 +16,7 @@ from quantcal_worker.ranks.rank import Rank
 OnDone = Callable[[Unit], None]
 
 
-def calibrate(spec: Spec, ray_address: str | None = None) -> None:
+def calibrate(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) -> None:
     workspace = Workspace(spec)
     plan = workspace.load_plan()
     units = workspace.work(plan.fingerprint).unfinished(plan.units)
@@ -36,7 +36,7 @@ def calibrate(spec: Spec, ray_address: str | None = None) -> None:
             advance(unit.tokens)
 
         if ray_address or replicas > 1:
-            _on_ray(spec, plan, units, on_done, ray_address)
+            _on_ray(spec, plan, units, on_done, ray_address, wait_for_nodes)
         else:
             _in_process(spec, plan, units, on_done)
 
@@ -64,7 +64,12 @@ def _in_process(spec: Spec, plan: Plan, units: list[Unit], on_done: OnDone) -> N
 
 
 def _on_ray(
-    spec: Spec, plan: Plan, units: list[Unit], on_done: OnDone, address: str | None
+    spec: Spec,
+    plan: Plan,
+    units: list[Unit],
+    on_done: OnDone,
+    address: str | None,
+    wait_for_nodes: int,
 ) -> None:
     if address:
         cluster = joined_cluster(address)
@@ -77,4 +82,4 @@ def _on_ray(
         from quantcal_worker.ranks.crew import RayCrew
 
         work = Workspace(spec).work(plan.fingerprint)
-        dispatch(units, RayCrew(spec, plan), work.unfinished, on_done)
+        dispatch(units, RayCrew(spec, plan, wait_for_nodes), work.unfinished, on_done)

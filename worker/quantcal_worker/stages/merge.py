@@ -9,7 +9,7 @@ from quantcal_worker import progress
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.statistics import codec, names, observation
-from quantcal_worker.statistics.artifacts import build_artifacts
+from quantcal_worker.statistics.artifacts import build_artifacts, unrouted_experts
 from quantcal_worker.statistics.manifest import build_manifest
 
 
@@ -28,6 +28,11 @@ def merge(spec: Spec) -> None:
 
     progress.say(f"Merging {len(plan.units):,} units")
     statistics = reduce(observation.merge, map(work.read_partial, plan.units))
+    if unrouted := unrouted_experts(statistics):
+        progress.warn(
+            f"no token reached {len(unrouted)} of the experts, such as {unrouted[0]}. They take "
+            "their layer's range; more varied samples would measure them"
+        )
     artifacts = build_artifacts(statistics, spec.calibration.kv_cache)
     files = {name: _as_json(artifact) for name, artifact in artifacts.items()}
     files[names.STATISTICS] = codec.encode(statistics)

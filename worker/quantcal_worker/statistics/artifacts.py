@@ -9,20 +9,47 @@ from quantcal_worker.statistics.observation import Kind, Observation, Statistics
 
 Artifact = dict[str, Any]
 
+# By whether a site is in the draft model, and whether it is in routed experts.
+_RANGE_FILES = {
+    (False, False): names.ACTIVATIONS,
+    (False, True): names.EXPERTS,
+    (True, False): names.DRAFT_ACTIVATIONS,
+    (True, True): names.DRAFT_EXPERTS,
+}
+
 
 def build_artifacts(statistics: Statistics, kv_cache: KvCalibration) -> dict[str, Artifact]:
     """By file name. A file with nothing to say is left out."""
     per_head = kv_cache.granularity == "per-head"
-    artifacts = {
-        names.ACTIVATIONS: {
-            name: _ranges(seen) if per_head and seen.site.kind is Kind.KV else _range(seen)
-            for name, seen in statistics.items()
-        }
-    }
+    artifacts: dict[str, Artifact] = {file: {} for file in names.RANGES}
+    for name, seen in statistics.items():
+        key, kind = name.removeprefix(names.DRAFT), seen.site.kind
+        artifact = artifacts[_RANGE_FILES[name.startswith(names.DRAFT), kind is Kind.EXPERTS]]
+        artifact[key] = _ranges(seen) if per_head and kind is Kind.KV else _range(seen)
+        if kind is Kind.EXPERTS:
+            artifact |= _expert_ranges(key, seen)
     if kv_cache.search:
-        caches = [seen for seen in statistics.values() if seen.site.kind is Kind.KV]
+        caches = [seen for seen in statistics.values() if seen.site.pattern_type]
         artifacts |= (_tuned_per_head if per_head else _tuned_per_tensor)(caches, kv_cache.search)
     return {file: artifact for file, artifact in artifacts.items() if artifact}
+
+
+def unrouted_experts(statistics: Statistics) -> list[str]:
+    return [
+        f"{name.removesuffix('.down_proj')}.{expert}"
+        for name, seen in statistics.items()
+        if seen.site.kind is Kind.EXPERTS and name.endswith(".down_proj")
+        for expert in (seen.tokens == 0).nonzero()[0]
+    ]
+
+
+def _expert_ranges(key: str, seen: Observation) -> Artifact:
+    """An expert that saw no token takes its layer's range, the safest that is known."""
+    experts = enumerate(zip(seen.low.tolist(), seen.high.tolist(), seen.tokens, strict=True))
+    return {
+        names.expert_key(key, expert): {"min": low, "max": high} if tokens else _range(seen)
+        for expert, (low, high, tokens) in experts
+    }
 
 
 def _range(seen: Observation) -> dict[str, float]:

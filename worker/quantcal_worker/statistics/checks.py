@@ -5,11 +5,13 @@ import numpy as np
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Unit
+from quantcal_worker.statistics.names import module_key
 from quantcal_worker.statistics.observation import Kind, Observation, Statistics
 
 
 def check_sites(statistics: Statistics, needed: list[str]) -> None:
-    if missing := [name for name in needed if name not in statistics]:
+    present = {module_key(name) for name in statistics}
+    if missing := [name for name in needed if name not in present]:
         raise StageError(
             Cause.INVALID_MODEL,
             f"the checkpoint needs statistics of {missing[0]}, which the engine does not run under "
@@ -36,11 +38,11 @@ def check_unit(statistics: Statistics, unit: Unit) -> None:
 
 
 def _miscount(seen: Observation, unit: Unit) -> str | None:
-    tokens = unit.tokens
-    if len(wrong := seen.tokens[seen.tokens != tokens]):
+    site, tokens = seen.site, unit.tokens * seen.site.per_token
+    counts = seen.tokens.sum(keepdims=True) if site.kind is Kind.EXPERTS else seen.tokens
+    if len(wrong := counts[counts != tokens]):
         return f"saw {wrong[0]} tokens instead of {tokens}"
-    searched = unit.histograms and seen.site.kind is Kind.KV
-    expected = tokens * seen.site.slots * seen.site.width if searched else 0
+    expected = tokens * site.slots * site.width if unit.histograms and site.pattern_type else 0
     if (counted := seen.histogram.counts.sum()) != expected:
         return f"counted {counted} values instead of {expected}"
     return None

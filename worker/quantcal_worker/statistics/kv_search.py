@@ -11,7 +11,7 @@ import torch
 
 from quantcal_api.spec import KvSearch
 from quantcal_worker import fp8
-from quantcal_worker.statistics.observation import Histogram, Observation
+from quantcal_worker.statistics.observation import Histogram, Observation, Site
 
 _BASE_OF_ZEROS = 1e-8
 
@@ -26,12 +26,12 @@ def search_per_tensor(seen: Observation, search: KvSearch) -> Choice:
     pooled = Histogram.empty()
     for head in range(seen.site.slots):
         pooled = pooled.merge(seen.histogram.of_slot(head))
-    return _choose(pooled, seen.site.pattern_type, max(-seen.low.min(), seen.high.max()), search)
+    return _choose(pooled, seen.site, max(-seen.low.min(), seen.high.max()), search)
 
 
 def search_per_head(seen: Observation, search: KvSearch) -> list[Choice]:
     return [
-        _choose(seen.histogram.of_slot(head), seen.site.pattern_type, amax, search)
+        _choose(seen.histogram.of_slot(head), seen.site, amax, search)
         for head, amax in enumerate(np.maximum(-seen.low, seen.high))
     ]
 
@@ -43,11 +43,11 @@ def multipliers(search: KvSearch) -> list[float]:
     return [math.exp(low + (high - low) * i / (search.steps - 1)) for i in range(search.steps)]
 
 
-def _choose(histogram: Histogram, pattern_type: str, amax: np.float32, search: KvSearch) -> Choice:
+def _choose(histogram: Histogram, site: Site, amax: np.float32, search: KvSearch) -> Choice:
     base = 2 * float(amax) / fp8.LARGEST or _BASE_OF_ZEROS
     candidates = multipliers(search)
     patterns = torch.from_numpy(histogram.bins.astype(np.uint16))
-    values = patterns.view(getattr(torch, pattern_type)).float()
+    values = patterns.view(getattr(torch, str(site.pattern_type))).float()
     scales = torch.tensor([[base * multiplier] for multiplier in candidates])
     losses = (values - fp8.quantize(values, scales).float() * scales).double().square()
     # NumPy sums in the same order whatever the thread count, so a near tie ends the same way.

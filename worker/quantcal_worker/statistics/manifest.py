@@ -4,12 +4,14 @@ It holds no time, path or DP size: the same job gives the same bytes.
 """
 
 import hashlib
+from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any, Literal
 
 from quantcal_api.base import ApiModel
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.statistics.observation import Statistics
+from quantcal_worker.statistics.names import expert_key
+from quantcal_worker.statistics.observation import Kind, Statistics
 
 
 class Manifest(ApiModel):
@@ -40,5 +42,14 @@ def build_manifest(plan: Plan, statistics: Statistics, files: dict[str, bytes]) 
             "torch": version("torch"),
         },
         files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
-        token_counts={name: int(seen.tokens[0]) for name, seen in statistics.items()},
+        token_counts=dict(_token_counts(statistics)),
     )
+
+
+def _token_counts(statistics: Statistics) -> Iterator[tuple[str, int]]:
+    for name, seen in statistics.items():
+        if seen.site.kind is Kind.EXPERTS:
+            yield name, int(seen.tokens.sum())
+            yield from ((expert_key(name, e), n) for e, n in enumerate(seen.tokens.tolist()))
+        else:
+            yield name, int(seen.tokens[0])

@@ -1,6 +1,9 @@
 """The files in calibration/ and their keys. They are AngelSlim's, so that its tools read ours."""
 
 ACTIVATIONS = "activation_stats.json"
+EXPERTS = "moe_expert_stats.json"
+DRAFT_ACTIVATIONS = "mtp_activation_stats.json"
+DRAFT_EXPERTS = "mtp_moe_expert_stats.json"
 MULTIPLIERS = "kv_scale_multipliers.json"
 TUNED_SCALES = "kv_cache_tuned_scales.json"
 MULTIPLIERS_PER_HEAD = "kv_scale_multipliers_per_head.json"
@@ -8,15 +11,30 @@ TUNED_SCALES_PER_HEAD = "kv_cache_tuned_scales_per_head.json"
 STATISTICS = "statistics.safetensors"
 MANIFEST = "manifest.json"
 
+RANGES = (ACTIVATIONS, EXPERTS, DRAFT_ACTIVATIONS, DRAFT_EXPERTS)
 ALL = (
     MANIFEST,
     STATISTICS,
-    ACTIVATIONS,
+    *RANGES,
     MULTIPLIERS,
     TUNED_SCALES,
     MULTIPLIERS_PER_HEAD,
     TUNED_SCALES_PER_HEAD,
 )
+
+DRAFT = "mtp/"
+"""Starts the names of the draft model's sites, whose keys might repeat the main model's."""
+
+
+def module_key(name: str) -> str:
+    """A site's name or key as a checkpoint would spell it."""
+    return name.removeprefix(DRAFT).replace(".mtp_block.", ".")
+
+
+def expert_key(layer_key: str, expert: int) -> str:
+    """For `L.mlp.experts.down_proj` and 3, this is `L.mlp.experts.3.down_proj`."""
+    experts, _, matmul = layer_key.rpartition(".")
+    return f"{experts}.{expert}.{matmul}"
 
 
 def cache_key(attention: str, side: str) -> str:

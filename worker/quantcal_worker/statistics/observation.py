@@ -20,18 +20,22 @@ class Kind(StrEnum):
     """The input of a linear module, in one slot."""
     KV = "kv"
     """Keys or values as they enter attention, with a slot for each head."""
+    EXPERTS = "experts"
+    """The input of one of the routed experts' matmuls, with a slot for each expert."""
 
 
 @dataclass(frozen=True)
 class Site:
     name: str
-    """Its key in the artifacts."""
+    """Its key in the artifacts, after a prefix if it is in the draft model."""
     kind: Kind
     slots: int = 1
     width: int = 0
     """For KV, the values that one token gives one head."""
-    pattern_type: str = "bfloat16"
-    """For KV, the 16-bit type whose patterns are counted."""
+    pattern_type: str | None = None
+    """The 16-bit type whose patterns are counted, if the scale search covers this site."""
+    per_token: int = 1
+    """How often it sees each token. For experts, over all slots together."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,11 @@ class Observation:
     high: NDArray[np.float32]
     tokens: NDArray[np.int64]
     histogram: Histogram
+
+    @classmethod
+    def empty(cls, site: Site, histogram: Histogram | None = None) -> Self:
+        low = np.full(site.slots, np.inf, np.float32)
+        return cls(site, low, -low, np.zeros(site.slots, np.int64), histogram or Histogram.empty())
 
     def merge(self, other: "Observation") -> "Observation":
         return replace(

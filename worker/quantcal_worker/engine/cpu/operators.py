@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from quantcal_worker import fp8
+from quantcal_worker.engine.cpu.experts import EXPERTS
 
 
 def _bind_memory(nodes: list[int]) -> None:
@@ -28,11 +29,39 @@ def _activate_to_fp8(output: torch.Tensor, values: torch.Tensor, scale: torch.Te
     output.copy_(fp8.quantize(torch.nn.functional.silu(gate) * up, scale))
 
 
+def _keep_layout(weight: torch.Tensor, output: torch.Tensor, instruction_set: str) -> None:
+    output.copy_(weight)
+
+
+def _attend_to_latents(
+    output: torch.Tensor,
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    scale: float,
+    block_tables: torch.Tensor,
+    lengths: torch.Tensor,
+) -> None:
+    """MLA for one-token queries. A cache entry is the key, and its first part the value."""
+    block_size = cache.shape[1]
+    for request, length in enumerate(lengths.tolist()):
+        positions = torch.arange(length)
+        blocks = block_tables[request, positions // block_size].long()
+        entries = cache[blocks, positions % block_size].float()
+        weights = torch.softmax(scale * queries[request].float() @ entries.T, dim=-1)
+        output[request] = weights @ entries[:, : output.shape[-1]]
+
+
 _OPERATORS: dict[str, Callable[..., None]] = {
     "init_cpu_memory_env(int[] nodes) -> ()": _bind_memory,
     "static_scaled_fp8_quant(Tensor(a!) output, Tensor values, Tensor scale, "
     "int[]? group=None) -> ()": _quantize_fp8,
     "silu_and_mul_quant(Tensor(a!) output, Tensor values, Tensor scale) -> ()": _activate_to_fp8,
+    "prepack_moe_weight(Tensor weight, Tensor(a!) output, str isa) -> ()": _keep_layout,
+    "cpu_fused_moe(Tensor(a!) output, Tensor values, Tensor gate_up, Tensor down, "
+    "Tensor? gate_up_bias, Tensor? down_bias, Tensor router_weights, Tensor ids, "
+    "bool weighted_already, str kind, str isa) -> ()": EXPERTS.run,
+    "mla_decode_kvcache(Tensor(a!) output, Tensor queries, Tensor cache, float scale, "
+    "Tensor block_tables, Tensor lengths) -> ()": _attend_to_latents,
 }
 
 

@@ -3,11 +3,15 @@
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from quantcal_worker.engine.cpu.operators import register_operators
 
 
 class TorchCpuPlatform(CpuPlatform):
+    # The only kind of device that vLLM's Ray executor can both reserve and look up.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls) -> None:
         register_operators()
@@ -17,6 +21,10 @@ class TorchCpuPlatform(CpuPlatform):
         super().check_and_update_config(vllm_config)
         # Norms, activations and rotary embeddings then take their PyTorch form.
         vllm_config.compilation_config.custom_ops = ["none"]
+        scheduler = vllm_config.scheduler_config
+        if not scheduler.enable_chunked_prefill:
+            # So it is for MLA. vLLM raises the budget to fit a whole sample, but not this copy.
+            scheduler.max_num_scheduled_tokens = scheduler.max_num_batched_tokens
 
     @classmethod
     def get_attn_backend_cls(
@@ -25,4 +33,6 @@ class TorchCpuPlatform(CpuPlatform):
         attn_selector_config: Any,
         num_heads: int | None = None,
     ) -> str:
+        if attn_selector_config.use_mla:
+            return str(AttentionBackendEnum.CPU_MLA.get_path())
         return "quantcal_worker.engine.cpu.attention.TorchAttentionBackend"

@@ -1,4 +1,4 @@
-"""Loaded by Python in the tests' pods, so that Ray never aims a socket outside the cluster.
+"""Loaded by Python in the tests' Ray nodes, so that Ray never aims a socket outside them.
 
 Even with --node-ip-address, Ray connects a UDP socket toward a public DNS server to see which
 address the kernel would pick. Here the answer is always loopback, so a node works only if

@@ -1,0 +1,27 @@
+"""How busy 16 simulated ranks of uneven speed stay, on units of uneven length.
+
+Usage: python -m benchmarks.dispatch
+"""
+
+import random
+
+from quantcal_worker.planning.units import cut_into_units
+from tests.support.simulation import SimulatedCrew
+
+RANKS = 16
+
+
+def busy_share(samples, seed):
+    """Rows of 1,024 to 16,384 tokens, on ranks of which the fastest is twice the slowest."""
+    generator = random.Random(seed)
+    lengths = [generator.randint(1024, 16384) for _ in range(samples)]
+    crew = SimulatedCrew([1 + rank / (RANKS - 1) for rank in range(RANKS)])
+    crew.work_through(cut_into_units(lengths, batch_tokens=16384, searched=64))
+    return sum(crew.busy) / (RANKS * crew.now)
+
+
+if __name__ == "__main__":
+    for count in (128, 512, 2048):
+        shares = [busy_share(count, seed) for seed in range(100)]
+        mean = sum(shares) / len(shares)
+        print(f"{count:>5} samples: {mean:.1%} on average, {min(shares):.1%} at worst")

@@ -1,0 +1,107 @@
+"""On a GPU the experts are tapped inside vLLM's Triton backend, so each comparison runs again."""
+
+import json
+import statistics
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import reference, serving
+from tests.support.jobs import LENGTHS, SEARCH, run_here, write_job
+from tests.support.models import token_rows, write_tiny_model, write_token_rows
+
+FP8 = {"scheme": "fp8-static", "kvCache": {}}
+WITH_DRAFT = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def calibrate(model, granularity="per-head", dtype="auto", **sections):
+        rows = write_token_rows(tmp_path / "rows.jsonl", LENGTHS)
+        engine = {"device": "cuda", "gpuMemoryUtilization": 0.03, "dtype": dtype}
+        calibration = {"kvCache": {"granularity": granularity, "search": SEARCH}}
+        return run_here(
+            write_job(tmp_path, model, rows, engine=engine, calibration=calibration, **sections)
+        )
+
+    return calibrate
+
+
+def assert_close_to_transformers(output, model, typical):
+    """Rounding sends a few tokens to other experts, and such a token may hold an extreme."""
+    seen = reference.observe(model, token_rows(LENGTHS))
+    actual, expected = reference.stored_ranges(output), reference.ranges(seen, per_head=True)
+    assert sorted(actual) == sorted(expected)
+    errors = [
+        float((torch.tensor(actual[key][end]) / torch.tensor(value) - 1).abs().max())
+        for key, bounds in expected.items()
+        for end, value in bounds.items()
+    ]
+    assert statistics.median(errors) < typical
+    assert max(errors) < 0.35
+    counts = reference.token_counts(seen)
+    assert reference.stored_counts(output) == pytest.approx(counts, rel=4 * typical)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "hy3"])
+def test_in_float32_ranges_and_counts_are_those_of_transformers(tmp_path, run, family, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    model = write_tiny_model(tmp_path / "source", family)
+    output, seen = run(model, dtype="float32"), reference.observe(model, token_rows(LENGTHS))
+    expected = reference.ranges(seen, per_head=True)
+    reference.assert_ranges_agree(reference.stored_ranges(output), expected, tolerance=1e-3)
+    assert reference.stored_counts(output) == reference.token_counts(seen)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "arguments"),
+    [
+        ("llama", FP8, {}),
+        ("mixtral", FP8, {}),
+        ("granite_moe", FP8, {}),
+        ("hy3", FP8, WITH_DRAFT),
+        ("deepseek_v3", {"scheme": "fp8-static", "format": "fp8"}, WITH_DRAFT),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_whole_job_in_bfloat16(tmp_path, run, family, quantization, arguments):
+    model = write_tiny_model(tmp_path / "source", family)
+    output = run(model, quantization=quantization)
+    assert_close_to_transformers(output, model, typical=0.01)
+    with serving.serve(output / "model", "cuda", max_logprobs=-1, **arguments) as llm:
+        assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
+        assert serving.divergence(llm, model, token_rows(range(30, 45), seed=1)) < 0.03
+
+
+def test_the_fp8_format_is_served_with_its_scales(tmp_path, run):
+    model = write_tiny_model(tmp_path / "source", "qwen3_moe")
+    output = run(model, "per-tensor", quantization=FP8 | {"format": "fp8"})
+    with serving.serve(output / "model", "cuda", max_logprobs=-1, kv_cache_dtype="fp8") as llm:
+        assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
+        assert serving.divergence(llm, model, token_rows(range(30, 45), seed=1)) < 0.03
+
+
+def as_block_fp8(source, folder):
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight") and "eh_" not in name]:
+        weight = tensors[name].float()
+        blocks = weight.view(len(weight) // 128, 128, -1, 128)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        tensors[name] = (blocks / scales).view_as(weight).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_a_block_fp8_source_gives_the_statistics_of_its_original(tmp_path, run):
+    model = write_tiny_model(tmp_path / "source", "hy3", num_key_value_heads=4)
+    assert_close_to_transformers(run(as_block_fp8(model, tmp_path / "fp8")), model, typical=0.04)

@@ -1,0 +1,63 @@
+import torch
+
+from benchmarks.workloads import PROMPT_TOKENS, WORKLOADS
+from quantcal_worker.collect import torch_kernels
+from quantcal_worker.collect.collector import Collector, Share, kernels_for
+from quantcal_worker.engine import environment
+from quantcal_worker.statistics.observation import Kind, Site
+from tests.support.jobs import artifact, contents, run_command, run_here, write_job
+
+
+def test_at_full_size_the_triton_path_gives_the_bytes_of_the_pytorch_path(tmp_path, monkeypatch):
+    model, rows, samples = WORKLOADS["llama-3-8b"].write(tmp_path)
+    triton, pytorch = (
+        write_job(
+            tmp_path / name,
+            model,
+            rows,
+            dataset={"samples": len(samples)},
+            engine={
+                "device": "auto",
+                "dummyWeights": True,
+                "maxBatchedTokens": 16384,
+                "gpuMemoryUtilization": 0.4,
+            },
+            calibration={"kvCache": {"granularity": "per-head", "search": {}}},
+        )
+        for name in ("triton", "pytorch")
+    )
+    run_command("run", triton)
+    manifest = artifact(triton.parent / "out", "manifest.json")
+    assert (manifest["engine"]["device"], manifest["tokens"]) == ("cuda", 32 * PROMPT_TOKENS)
+
+    environment.configure("cuda")
+    monkeypatch.setattr("quantcal_worker.engine.extension.kernels_for", lambda _: torch_kernels)
+    assert contents(run_here(pytorch) / "calibration") == contents(
+        triton.parent / "out/calibration"
+    )
+
+
+def test_the_collector_takes_no_more_device_memory_at_ten_times_the_samples():
+    sites = [Site("k", Kind.KV, 8, 128, "bfloat16"), Site("experts", Kind.EXPERTS, 192)]
+    device = torch.device("cuda")
+    shares = [Share(site, range(site.slots)) for site in sites]
+    collector = Collector(shares, device, kernels_for(device))
+    values = torch.randn(4096, 1024, device=device).bfloat16()
+    ids = torch.randint(192, (4096, 8), device=device)
+
+    def peak(batches):
+        collector.begin(histograms=True)
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_sync_debug_mode("error")  # A tap that waited for the device would raise.
+        try:
+            for _ in range(batches):
+                collector.hold(values)
+                collector.see_routed("experts", values, ids)
+                collector.release()
+                collector.see_heads("k", values)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return torch.cuda.max_memory_allocated()
+
+    assert peak(10) == peak(100)
+    assert collector.read()["experts"].tokens.sum() == 100 * ids.numel()

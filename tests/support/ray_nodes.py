@@ -1,0 +1,50 @@
+"""Runs a command beside a real Ray cluster. Use it inside `isolated()`.
+
+Usage: ray_nodes.py "OPTIONS OF A NODE"... -- COMMAND. The head has no resources.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+# Not 127.0.0.1, which Ray would replace by looking for a route out.
+HEAD = "127.0.0.2"
+ADDRESS = f"{HEAD}:6379"
+
+
+def start(stack, address, *options):
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *options]
+    command += [f"--node-ip-address={address}", "--object-store-memory=80000000"]
+    command += ["--dashboard-agent-listen-port=0"]
+    env = os.environ | {"QUANTCAL_NODE_IP": address}
+    node = stack.enter_context(
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
+    )
+    stack.callback(node.terminate)
+    assert any("Ray runtime started" in line for line in node.stdout)
+
+
+if __name__ == "__main__":
+    with ExitStack() as nodes:
+        home = nodes.enter_context(tempfile.TemporaryDirectory())
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(
+            HOME=home,
+            VLLM_CACHE_ROOT=str(Path.home() / ".cache" / "vllm"),
+            PYTHONPATH=str(Path(__file__).with_name("ray_site")),
+            PYTHONUNBUFFERED="1",
+            QUANTCAL_NODE_IP="127.0.0.9",
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(),
+            RAY_USAGE_STATS_ENABLED="0",
+        )
+        start(nodes, HEAD, "--head", "--include-dashboard=false", "--num-cpus=0", "--num-gpus=0")
+        divider = sys.argv.index("--")
+        for number, options in enumerate(sys.argv[1:divider], 3):
+            ports = (f"--min-worker-port={number}0000", f"--max-worker-port={number}0999")
+            start(nodes, f"127.0.0.{number}", f"--address={ADDRESS}", *ports, *options.split())
+        sys.exit(subprocess.run(sys.argv[divider + 1 :], check=False).returncode)

@@ -1,0 +1,81 @@
+"""Tells from what vLLM raises whether a retry can help.
+
+When a TP worker fails to start, vLLM logs why in that process and raises only "initialization
+failed" in ours. So the worker leaves the cause in a file that we name.
+"""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.errors import StageError
+
+_NOTE_VARIABLE = "QUANTCAL_FAILURE_NOTE"
+_WORKER_LOGGER = "vllm.v1.executor.multiproc_executor"
+
+# Errors from other processes arrive as text, so it is the text that is read.
+_OUT_OF_MEMORY = ("out of memory", "No available memory", "KV cache is needed", "Free memory")
+_UNLOADABLE = ("ValueError", "ValidationError", "NotImplementedError", "KeyError", "AssertionError")
+
+
+_DISTURBED = "Error in memory profiling"
+"""Another process freed GPU memory at the wrong moment."""
+
+
+class _NoteWriter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note = Path(os.environ.get(_NOTE_VARIABLE, ""))
+        # The first failure is the cause. The other workers then fail for want of that one.
+        if record.exc_info and note.is_file() and not note.stat().st_size:
+            note.write_text(_describe(record.exc_info[1]))
+
+
+def note_worker_failures() -> None:
+    logging.getLogger(_WORKER_LOGGER).addHandler(_NoteWriter())
+
+
+@contextmanager
+def explained_start() -> Iterator[None]:
+    with tempfile.NamedTemporaryFile("r") as note:
+        os.environ[_NOTE_VARIABLE] = note.name
+        try:
+            yield
+        except Exception as error:
+            text = note.read() or _describe(error)
+            _refuse_if_out_of_memory(text)
+            if any(name in text for name in _UNLOADABLE) and _DISTURBED not in text:
+                raise StageError(
+                    Cause.INVALID_MODEL, f"vLLM cannot load the model: {text}"
+                ) from error
+            raise StageError(Cause.WORKER_FAULT, f"vLLM failed to start: {text}") from error
+
+
+@contextmanager
+def explained_run() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _refuse_if_out_of_memory(_describe(error))
+        cause = (
+            Cause.INVALID_MODEL if isinstance(error, NotImplementedError) else Cause.WORKER_FAULT
+        )
+        raise StageError(cause, f"vLLM failed: {_describe(error)}") from error
+
+
+def _refuse_if_out_of_memory(text: str) -> None:
+    if any(sign in text for sign in _OUT_OF_MEMORY):
+        raise StageError(
+            Cause.OUT_OF_GPU_MEMORY,
+            "the GPU ran out of memory: raise parallelism.tensorParallel, lower "
+            "engine.maxBatchedTokens or dataset.maxLength, or adjust "
+            f"engine.gpuMemoryUtilization. vLLM said: {text}",
+        )
+
+
+def _describe(error: BaseException | None) -> str:
+    error = getattr(error, "cause", error)  # Ray's wrapper puts a traceback first.
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"

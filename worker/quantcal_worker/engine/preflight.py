@@ -1,0 +1,57 @@
+"""Asks vLLM, before any GPU is held, about what only it can judge.
+
+Importing it takes many seconds, so a tested architecture with no further arguments skips this.
+"""
+
+import dataclasses
+import difflib
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.errors import StageError
+from quantcal_worker.source.model import SourceModel
+
+TESTED_MODEL_TYPES = (
+    *("llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "hy_v3", "deepseek_v3"),
+    "gemma3n_text",
+)
+
+
+_PLAIN_TYPES = [form for plain in (bool, int, float, str) for form in (plain, plain | None)]
+
+
+def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
+    if source.config.document.get("model_type") in TESTED_MODEL_TYPES:
+        return
+    from vllm.transformers_utils.config import get_config
+
+    folder = source.fetch(weights=False)
+    try:
+        get_config(folder, trust_remote_code)
+    except Exception as error:  # A model's own code may raise anything.
+        text = " ".join(str(error).split())
+        if "trust_remote_code" in text:
+            text = "it comes with Python code of its own, which needs model.trustRemoteCode"
+        raise StageError(Cause.INVALID_MODEL, f"vLLM cannot read {source.uri}: {text}") from error
+
+
+def check_arguments(arguments: dict[str, Any]) -> None:
+    if not arguments:
+        return
+    from vllm.engine.arg_utils import EngineArgs
+
+    types = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    for name, value in arguments.items():
+        if name not in types:
+            near = difflib.get_close_matches(name, types, n=1)
+            hint = f". Did you mean {near[0]}?" if near else ""
+            raise StageError(Cause.INVALID_SPEC, f"engine.args: vLLM has no argument {name}{hint}")
+        # vLLM builds its nested settings from mappings itself.
+        if types[name] in _PLAIN_TYPES:
+            try:
+                TypeAdapter(types[name]).validate_python(value, strict=True)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"]
+                raise StageError(Cause.INVALID_SPEC, f"engine.args.{name}: {problem}") from error

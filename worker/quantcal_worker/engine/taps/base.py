@@ -1,0 +1,50 @@
+"""What all taps share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quantcal_worker.collect.collector import Collector, Share
+from quantcal_worker.engine.patches import Patches
+from quantcal_worker.statistics import names
+from quantcal_worker.statistics.observation import Site
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One model, the main one or its draft, on one tensor-parallel rank."""
+
+    model: torch.nn.Module
+    config: Any
+    is_draft: bool
+    observe_kv: bool
+    rank: int
+    ranks: int
+
+    def site_name(self, key: str) -> str:
+        return names.DRAFT + key if self.is_draft else key
+
+    def name_of(self, module: torch.nn.Module) -> str:
+        return next(name for name, other in self.model.named_modules() if other is module)
+
+    def sibling(self, name: str, sibling: str) -> Any:
+        return getattr(self.model.get_submodule(name.rpartition(".")[0]), sibling, None)
+
+    def columns_of(self, site: Site) -> Share:
+        """Every rank sees every token here, whole or as a range of its columns."""
+        return Share(site, range(site.slots), counts_tokens=self.rank == 0)
+
+
+class Tap(ABC):
+    shares: Sequence[Share] = ()
+    covers: Sequence[torch.nn.Module] = ()
+    """Other modules that this tap observes, and that get none of their own."""
+
+    def __init__(self, name: str, module: Any, scope: Scope) -> None:
+        self.module = module
+
+    @abstractmethod
+    def attach(self, collector: Collector, patches: Patches) -> None: ...
