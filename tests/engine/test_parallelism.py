@@ -48,24 +48,34 @@ def assert_same_statistics(split, whole):
     assert artifact(split, multipliers) == artifact(whole, multipliers)
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_tp_2_agrees_with_tp_1(job, output, family):
-    path = job(family, "per-head", parallelism={"tensorParallel": 2})
-    assert_same_statistics(run_here(path), output(family, "per-head"))
+def run_on_ray(path, *nodes):
+    """On an existing cluster of these nodes and a head with no resources."""
+    cluster = [*isolated(), sys.executable, ray_nodes.__file__, *nodes, "--"]
+    result = run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=cluster)
+    assert "is lost" not in result.stderr
+    return path.parent / "out"
 
 
-def test_tp_4_counts_each_of_2_replicated_heads_once_inside_a_ray_actor(job, output):
+def test_tp_2_agrees_with_tp_1_where_every_rank_holds_the_latent_cache(job, output):
+    path = job("deepseek_v3", "per-head", parallelism={"tensorParallel": 2})
+    assert_same_statistics(run_here(path), output("deepseek_v3", "per-head"))
+
+
+def test_dp_2_times_tp_2_runs_on_exactly_4_devices_beside_a_head_with_none(job, output):
+    path = job("llama", "per-head", parallelism={"dataParallel": 2, "tensorParallel": 2})
+    split = run_on_ray(path, "--num-cpus=2", "--num-cpus=2")
+    assert_same_statistics(split, output("llama", "per-head"))
+
+
+def test_tp_4_counts_each_of_2_replicated_heads_once(job, output):
     path = job("hy3", "per-head", parallelism={"tensorParallel": 4})
-    nodes = [sys.executable, ray_nodes.__file__, "--num-cpus=4", "--"]
-    run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=[*isolated(), *nodes])
-    assert_same_statistics(path.parent / "out", output("hy3", "per-head"))
+    assert_same_statistics(run_here(path), output("hy3", "per-head"))
 
 
-def test_one_replica_runs_across_two_nodes_of_an_existing_ray_cluster(job, output):
+def test_one_replica_runs_across_two_ray_nodes(job, output):
     path = job("hy3", "per-head", parallelism={"tensorParallel": 2, "gpusPerNode": 1})
-    nodes = [sys.executable, ray_nodes.__file__, *["--num-cpus=1 --num-gpus=1"] * 2, "--"]
-    run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=[*isolated(), *nodes])
-    assert_same_statistics(path.parent / "out", output("hy3", "per-head"))
+    split = run_on_ray(path, *["--num-cpus=1 --num-gpus=1"] * 2)
+    assert_same_statistics(split, output("hy3", "per-head"))
 
 
 def test_a_killed_rank_and_a_silent_one_each_cost_one_unit(tmp_path, model):

@@ -1,6 +1,7 @@
 """Writes job files, runs them as a user would, and reads what they leave."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import yaml
 from quantcal_worker.jobfile import load_spec
 
 QUANTCAL = [sys.executable, "-m", "quantcal_worker"]
+ENGINE_SET = ("CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "QUANTCAL_DEVICE", "TRITON_INTERPRET", "VLLM_")
 
 # With batches of 64 tokens: a one-token sample, one that is run in chunks, and several units.
 LENGTHS = [40, 17, 64, 100, 3, 1, 55, 30, 60, 61, 20, 9, 64, 33, 31, 50, 62, 12, 48, 57]
@@ -40,7 +42,9 @@ def run_here(job):
     return job.parent / "out"
 
 
-def run_command(*arguments, prefix=(), env=None):
+def run_command(*arguments, prefix=()):
+    # As in a user's shell: without the variables that engines in this process have set.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(ENGINE_SET)}
     command = [*prefix, *QUANTCAL, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     assert result.returncode == 0, result.stderr[-6000:]

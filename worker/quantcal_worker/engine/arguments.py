@@ -7,7 +7,6 @@ from pydantic.alias_generators import to_snake
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_worker.engine import environment
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Plan
 
@@ -66,7 +65,7 @@ _REFUSED = {
             "max_num_batched_tokens",
             "distributed_executor_backend",
         ),
-        *("worker_cls", "ray_runtime_env", "worker_extension_cls", "skip_tokenizer_init"),
+        *("worker_cls", "worker_extension_cls", "skip_tokenizer_init"),
     ),
 }
 
@@ -113,9 +112,6 @@ def engine_arguments(
     arguments |= _cpu_cache(plan) if settings.device == "cpu" else {"moe_backend": "triton"}
     if settings.mtp:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
-    if spans_bundles:
-        # The workers import vLLM before it hands them our environment.
-        arguments["ray_runtime_env"] = {"env_vars": environment.variables(settings.device)}
     return arguments | settings.args
 
 

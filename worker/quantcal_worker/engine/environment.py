@@ -1,5 +1,6 @@
 """The environment variables that vLLM reads when it is imported."""
 
+import logging
 import os
 from typing import Literal
 
@@ -62,3 +63,5 @@ def configure(device: Device) -> None:
     os.environ.update(variables(device))
     # Without this, vLLM opens a socket toward a public address to learn its own.
     os.environ.setdefault("VLLM_HOST_IP", os.environ.get(NODE_IP_VARIABLE, "127.0.0.1"))
+    # vLLM logs a little while it is imported, before it has applied the level itself.
+    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())

@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quantcal_api.outcome import Cause, ExitCode
 from quantcal_api.spec import Spec
+from quantcal_worker.engine import environment
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.ranks.dispatch import Report
@@ -71,6 +72,8 @@ class RayCrew:
             .options(
                 num_cpus=held["CPU"],
                 num_gpus=held["GPU"],
+                # vLLM hands this on to its own actors, which import it before they hear from us.
+                runtime_env={"env_vars": environment.variables(device)},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
                     group,
                     placement_group_bundle_index=0,

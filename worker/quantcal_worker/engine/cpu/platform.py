@@ -19,6 +19,7 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.worker_cls = "quantcal_worker.engine.cpu.worker.TorchCpuWorker"
         # Norms, activations and rotary embeddings then take their PyTorch form.
         vllm_config.compilation_config.custom_ops = ["none"]
         scheduler = vllm_config.scheduler_config
