@@ -21,7 +21,7 @@ def busy_share(samples, seed):
 
 
 if __name__ == "__main__":
-    for count in (128, 512, 2048):
+    for count in (128, 256, 512):
         shares = [busy_share(count, seed) for seed in range(100)]
         mean = sum(shares) / len(shares)
         print(f"{count:>5} samples: {mean:.1%} on average, {min(shares):.1%} at worst")

@@ -24,7 +24,8 @@ from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
 
 LAYERS, EXPERTS, HEADS, HEAD_SIZE, TOP_K = 80, 192, 8, 128, 8
-UNITS, UNIT_TOKENS = 64, 65536
+ROWS, UNIT_TOKENS = 256, 65536
+"""Tokens for 64 full units. The plan's short last units make it 100, and each is stored full."""
 LINEARS = (
     *("self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate"),
     *("mlp.shared_mlp.gate_up_proj", "mlp.shared_mlp.down_proj"),
@@ -34,11 +35,10 @@ LINEARS = (
 def write_job(folder):
     (folder / "source").mkdir()
     (folder / "source/config.json").write_text(json.dumps(HY3))
-    rows = UNITS * UNIT_TOKENS // 16384
-    (folder / "rows.jsonl").write_text(f'{{"input_ids": {[1] * 16384}}}\n' * rows)
+    (folder / "rows.jsonl").write_text(f'{{"input_ids": {[1] * 16384}}}\n' * ROWS)
     spec = {
         "model": {"uri": "source"},
-        "dataset": {"uri": "rows.jsonl", "samples": rows},
+        "dataset": {"uri": "rows.jsonl", "samples": ROWS},
         "engine": {"dummyWeights": True},
         "calibration": {"kvCache": {"granularity": "per-head", "search": {}}},
         "output": {"uri": "out"},

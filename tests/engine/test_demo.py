@@ -13,6 +13,7 @@ from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
 from tests.support import serving
 from tests.support.jobs import artifact, run_command, write_job
+from tests.support.models import write_tiny_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
@@ -53,3 +54,13 @@ def test_a_hub_model_that_does_not_exist_is_bad_input(tmp_path, rows):
     with pytest.raises(StageError, match=f"cannot find hf://{MODEL}-x") as caught:
         check(load_spec(write_job(tmp_path, f"hf://{MODEL}-x", rows)))
     assert caught.value.cause.exit_code == 2
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template = "{{ 'On ' + strftime_now('%B %d, %Y') + ': ' + messages[0].content }}"
+    model = write_tiny_model(tmp_path / "source", "llama", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(model)
+    (tmp_path / "rows.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
+    (sample,) = check(load_spec(write_job(tmp_path, model, "rows.jsonl"))).samples
+    assert tokenizer.decode(sample) == "On January 01, 2025: Hi"

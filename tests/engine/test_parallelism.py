@@ -78,7 +78,7 @@ def test_one_replica_runs_across_two_ray_nodes(job, output):
     assert_same_statistics(split, output("hy3", "per-head"))
 
 
-def test_a_killed_rank_and_a_silent_one_each_cost_one_unit(tmp_path, model):
+def test_a_killed_rank_and_a_silent_one_leave_the_bytes_of_a_clean_run(tmp_path, model):
     """Of three ranks, the first to take a unit is stopped, and the second is killed."""
     rows = write_token_rows(tmp_path / "rows.jsonl", [64] * 96)
     clean, disturbed = (

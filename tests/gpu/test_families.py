@@ -20,6 +20,8 @@ def run(tmp_path):
     def calibrate(model, granularity="per-head", dtype="auto", **sections):
         rows = write_token_rows(tmp_path / "rows.jsonl", LENGTHS)
         engine = {"device": "cuda", "gpuMemoryUtilization": 0.03, "dtype": dtype}
+        # A fixed cache skips the profiling, which another engine on the GPU would disturb.
+        engine["args"] = {"kv_cache_memory_bytes": 2**26}
         calibration = {"kvCache": {"granularity": granularity, "search": SEARCH}}
         return run_here(
             write_job(tmp_path, model, rows, engine=engine, calibration=calibration, **sections)
@@ -84,11 +86,12 @@ def test_the_fp8_format_is_served_with_its_scales(tmp_path, run):
 
 def as_block_fp8(source, folder):
     tensors = load_file(source / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight") and "eh_" not in name]:
-        weight = tensors[name].float()
+    for name in [name for name in tensors if "_proj" in name and "eh_proj" not in name]:
+        rows = len(tensors[name])
+        weight = torch.nn.functional.pad(tensors[name].float(), (0, 0, 0, -rows % 128))
         blocks = weight.view(len(weight) // 128, 128, -1, 128)
         scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        tensors[name] = (blocks / scales).view_as(weight).to(torch.float8_e4m3fn)
+        tensors[name] = (blocks / scales).view_as(weight)[:rows].to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
     config = json.loads((source / "config.json").read_text())
     config["quantization_config"] = {
@@ -102,6 +105,7 @@ def as_block_fp8(source, folder):
     return folder
 
 
-def test_a_block_fp8_source_gives_the_statistics_of_its_original(tmp_path, run):
-    model = write_tiny_model(tmp_path / "source", "hy3", num_key_value_heads=4)
+@pytest.mark.parametrize("family", ["hy3", "deepseek_v3"])
+def test_a_block_fp8_source_gives_the_statistics_of_its_original(tmp_path, run, family):
+    model = write_tiny_model(tmp_path / "source", family, num_key_value_heads=4)
     assert_close_to_transformers(run(as_block_fp8(model, tmp_path / "fp8")), model, typical=0.04)

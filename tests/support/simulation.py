@@ -6,9 +6,13 @@ from quantcal_worker.ranks.dispatch import Report, dispatch
 
 
 class SimulatedCrew:
-    """`speeds` is in tokens a second. `dies_in` maps a rank to the run, from 1, that kills it."""
+    """`speeds` is in tokens a second. `dies_in` maps a rank to the run, from 1, that kills it.
 
-    def __init__(self, speeds, dies_in=None):
+    With `slow_storage` a unit is stored only when its rank next reports.
+    """
+
+    def __init__(self, speeds, dies_in=None, slow_storage=False):
+        self._slow_storage, self._storing = slow_storage, {}
         self.size = len(speeds)
         self.now = 0.0
         self.busy = [0.0] * self.size
@@ -36,6 +40,7 @@ class SimulatedCrew:
 
     def next_report(self):
         self.now, rank, index, loss = heapq.heappop(self._events)
-        if index is not None and not loss:
-            self.stored.add(index)
+        if not loss:
+            earlier, self._storing[rank] = self._storing.get(rank), index
+            self.stored |= {earlier if self._slow_storage else index} - {None}
         return Report(rank, loss)

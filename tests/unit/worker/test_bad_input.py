@@ -41,6 +41,7 @@ def refusal(quantcal, tmp_path):
         ({"engine": {"args": {"enable-prefix-caching": True}}}, "remove enable_prefix_caching"),
         ({"engine": {"args": {"load_format": "Dummy"}}}, "use engine.dummyWeights"),
         ({"engine": {"args": {"hf_overrides": {"rms_norm_eps": 1}}}}, "remove hf_overrides"),
+        ({"engine": {"args": {"attention_config": {"backend": "hpc_attn"}}}}, "remove HPC_ATTN"),
         ({"calibration": {"mtp": "enabled"}}, "has no num_nextn_predict_layers"),
         ({"model": {"uri": "~nobody9/model"}}, "it has no config.json"),
         ({"engine": {"dummyWeights": True}, "quantization": FP8}, "wrong scales"),

@@ -3,8 +3,12 @@ import shutil
 
 import pytest
 
+from benchmarks.workloads import HY3
+from quantcal_worker.errors import StageError
 from quantcal_worker.jobfile import load_spec
+from quantcal_worker.planning.limits import check_tensor_parallel
 from quantcal_worker.planning.units import cut_into_units
+from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.stages.prepare import check
 from tests.support.jobs import LENGTHS
 from tests.support.models import token_rows, write_tiny_model, write_token_rows
@@ -115,3 +119,10 @@ def test_mtp_is_calibrated_only_if_its_tensors_are_there(job, model):
     assert not planned(job(calibration={"mtp": "disabled"})).plan.engine.mtp
     write_tiny_model(model, "hy3", edit=drop)
     assert not planned(job()).plan.engine.mtp
+
+
+def test_tp_must_not_cut_through_the_blocks_of_a_block_fp8_model():
+    check_tensor_parallel(ModelConfig(HY3), 16)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    with pytest.raises(StageError, match=r"FP8 blocks of 128 .* These work: 1, 2, 4$"):
+        check_tensor_parallel(ModelConfig(HY3 | {"quantization_config": settings}), 16)

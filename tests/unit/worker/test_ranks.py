@@ -52,11 +52,12 @@ def test_each_unit_runs_once_and_a_faster_rank_takes_more():
     assert crew.busy == pytest.approx([80, 80])
 
 
-def test_a_lost_rank_costs_one_unit():
-    crew = SimulatedCrew([1, 1], dies_in={0: 3})
+@pytest.mark.parametrize(("slow_storage", "reruns"), [(False, 1), (True, 2)])
+def test_a_lost_rank_costs_its_unit_and_one_that_it_was_still_storing(slow_storage, reruns):
+    crew = SimulatedCrew([1, 1], dies_in={0: 3}, slow_storage=slow_storage)
     assert len(crew.work_through(EIGHT_UNITS)) == 8
     assert crew.stored == set(range(8))
-    assert len(crew.started) == 9
+    assert len(crew.started) == 8 + reruns
 
 
 def test_an_idle_rank_takes_over_the_last_unit():

@@ -81,6 +81,11 @@ def check_user_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
             raise StageError(Cause.INVALID_SPEC, f"engine.args: remove {name}, which {reason}")
     if str(spelt.get("load_format")).lower() == "dummy":
         raise StageError(Cause.INVALID_SPEC, "engine.args: use engine.dummyWeights for that")
+    if "HPC_ATTN" in repr(spelt).upper():
+        raise StageError(
+            Cause.INVALID_SPEC,
+            "engine.args: remove HPC_ATTN, which would show us keys before their norm and RoPE",
+        )
     return spelt
 
 

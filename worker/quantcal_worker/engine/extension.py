@@ -1,5 +1,7 @@
 """The methods that we add to each of vLLM's workers, and call by name."""
 
+import os
+import sys
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
@@ -13,6 +15,9 @@ from quantcal_worker.statistics import codec
 
 # Each worker imports this module before it loads the model, and runs nothing else of ours.
 note_worker_failures()
+if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    # vLLM's own actors are told no address, and across hosts would guess one.
+    os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
 
 
 class CalibrationExtension:

@@ -42,7 +42,7 @@ def check_arguments(arguments: dict[str, Any]) -> None:
         return
     from vllm.engine.arg_utils import EngineArgs
 
-    types = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
     for name, value in arguments.items():
         if name not in types:
             near = difflib.get_close_matches(name, types, n=1)

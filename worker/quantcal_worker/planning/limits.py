@@ -26,15 +26,19 @@ def _split_problem(config: ModelConfig, size: int) -> str | None:
     for part, width in (("MLP", config.mlp_width), ("expert", config.expert_width)):
         if width and width % size:
             return f"does not divide the model's {part} width of {width}"
+    if size > 1 and (block := config.fp8_block_width):
+        for part, width in config.split_input_widths.items():
+            if width // size % block:
+                return f"cuts through the FP8 blocks of {block} in the {part}, of width {width}"
     return None
 
 
 def check_source_type(config: ModelConfig, uri: str, device: Device) -> None:
-    if config.quantization and not config.is_block_fp8:
+    if config.quantization and not config.fp8_block_width:
         raise StageError(
             Cause.INVALID_MODEL, f"{uri} is quantized already: use its 16-bit or block-FP8 original"
         )
-    if config.is_block_fp8 and device == "cpu":
+    if config.fp8_block_width and device == "cpu":
         raise StageError(Cause.INVALID_MODEL, f"{uri} is block-FP8, which only runs on a GPU")
 
 

@@ -1,11 +1,12 @@
 """Turns a row into token ids. The tokenizer is loaded only if some row needs it."""
 
+import json
+import re
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from quantcal_api.outcome import Cause
@@ -16,6 +17,7 @@ from quantcal_worker.source.model import SourceModel
 TokenIds = NDArray[np.int32]
 
 # Some chat templates print today's date. A job that is resumed tomorrow needs the same tokens.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 _TOKENIZER_FILES = ("tokenizer", "vocab", "spiece", "tiktoken")
 
@@ -57,11 +59,12 @@ class Encoder:
             )
         if not self._tokenizer.chat_template:
             raise ValueError("`messages` needs a chat template, and the model has none")
+        template = _TODAY.sub(_fixed_date, self._tokenizer.get_chat_template())
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
+                messages, chat_template=template, tokenize=False
             )
-        except TemplateError as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses it: {error}") from error
         text.encode()
         # The template has written the special tokens already.
@@ -92,6 +95,10 @@ class Encoder:
                 Cause.INVALID_MODEL,
                 f"cannot load the tokenizer of {self._source.uri}: {error}",
             ) from error
+
+
+def _fixed_date(call: re.Match[str]) -> str:
+    return json.dumps(_TEMPLATE_DATE.strftime(call["format"]))
 
 
 def _is_message(message: object) -> bool:

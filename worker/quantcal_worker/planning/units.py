@@ -10,9 +10,6 @@ BATCHES_PER_UNIT = 4
 
 MAX_BATCH_SAMPLES = 256
 
-_TAIL_BATCHES = 48
-"""The last fifth of the batches, up to this many, are a unit each, so that ranks end together."""
-
 
 def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> list[Unit]:
     """The first `searched` samples get units of their own, which alone keep histograms.
@@ -25,7 +22,7 @@ def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> 
         for histograms, part in parts.items()
         for batch in pack(part, int, batch_tokens, most=MAX_BATCH_SAMPLES)
     ]
-    tail = len(batches) - min(len(batches) // 5, _TAIL_BATCHES)
+    tail = len(batches) - _short_units(len(batches))
     groups = [
         (histograms, group)
         for histograms in parts
@@ -40,3 +37,11 @@ def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> 
         Unit(index=index, batches=group, histograms=histograms)
         for index, (histograms, group) in enumerate(groups)
     ]
+
+
+def _short_units(batches: int) -> int:
+    """How many of the last batches are a unit each, so that the ranks end together.
+
+    Three for each of 16 ranks. A job too small for that many ranks keeps most of its units long.
+    """
+    return min(48, max(batches // 5, batches - 32))

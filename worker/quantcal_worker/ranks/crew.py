@@ -39,7 +39,7 @@ class _RayRank(Rank):
             nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
             one_on_each = {node: bundle for bundle, node in nodes.items()}.values()
             fetch = ray.remote(num_cpus=0, max_calls=1)(fetch_model)
-            ray.get(
+            folders = ray.get(
                 [
                     fetch.options(
                         scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)
@@ -47,6 +47,12 @@ class _RayRank(Rank):
                     for bundle in one_on_each
                 ]
             )
+            if len(set(folders)) > 1:
+                raise StageError(
+                    Cause.INVALID_PARALLELISM,
+                    f"the nodes of one replica keep the model at {min(folders)} and "
+                    f"{max(folders)}: give them the same QUANTCAL_CACHE_DIR",
+                )
         self.start(spans_bundles=spans_bundles)
 
 

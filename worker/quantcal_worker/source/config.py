@@ -25,6 +25,19 @@ class ModelConfig:
         return self._number("expert_hidden_dim", "moe_intermediate_size")
 
     @property
+    def split_input_widths(self) -> dict[str, int]:
+        """The inputs that TP splits in plain linear modules, as far as the config tells."""
+        shared = self._number("n_shared_experts", "num_shared_experts") or 0
+        has_mlp = not self.expert_width or self._number("first_k_dense_replace")
+        head_size = self._number("v_head_dim", "head_dim") or 0
+        widths = {
+            "MLP": self.mlp_width if has_mlp else 0,
+            "shared experts": shared * (self.expert_width or 0),
+            "attention output": head_size * (self.query_heads or 0),
+        }
+        return {part: width for part, width in widths.items() if width}
+
+    @property
     def has_latent_attention(self) -> bool:
         return self._number("kv_lora_rank") is not None
 
@@ -53,9 +66,11 @@ class ModelConfig:
         return self.document.get("quantization_config")
 
     @property
-    def is_block_fp8(self) -> bool:
+    def fp8_block_width(self) -> int | None:
+        """None unless the weights are block-FP8."""
         settings = self.quantization or {}
-        return settings.get("quant_method") == "fp8" and bool(settings.get("weight_block_size"))
+        block = settings.get("quant_method") == "fp8" and settings.get("weight_block_size")
+        return int(block[-1]) if block else None
 
     @property
     def _text(self) -> dict[str, Any]:

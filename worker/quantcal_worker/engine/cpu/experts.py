@@ -1,9 +1,11 @@
 """Routed experts in PyTorch, in the same three steps as vLLM's Triton backend."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
-_GATES = {
+_GATES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda gate: functional.gelu(gate, approximate="tanh"),

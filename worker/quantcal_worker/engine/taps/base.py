@@ -28,7 +28,7 @@ class Scope:
         return names.DRAFT + key if self.is_draft else key
 
     def name_of(self, module: torch.nn.Module) -> str:
-        return next(name for name, other in self.model.named_modules() if other is module)
+        return next(str(name) for name, other in self.model.named_modules() if other is module)
 
     def sibling(self, name: str, sibling: str) -> Any:
         return getattr(self.model.get_submodule(name.rpartition(".")[0]), sibling, None)
