@@ -1,16 +1,23 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.support import ray_nodes, reference
+from tests.support import reference
 from tests.support.isolation import isolated
-from tests.support.jobs import QUANTCAL, artifact, contents, run_command, run_here, write_job
+from tests.support.jobs import (
+    QUANTCAL,
+    artifact,
+    contents,
+    run_command,
+    run_here,
+    run_on_ray,
+    write_job,
+)
 from tests.support.models import write_token_rows
 
 
@@ -46,14 +53,6 @@ def assert_same_statistics(split, whole):
     assert reference.stored_counts(split) == reference.stored_counts(whole)
     multipliers = "kv_scale_multipliers_per_head.json"
     assert artifact(split, multipliers) == artifact(whole, multipliers)
-
-
-def run_on_ray(path, *nodes):
-    """On an existing cluster of these nodes and a head with no resources."""
-    cluster = [*isolated(), sys.executable, ray_nodes.__file__, *nodes, "--"]
-    result = run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=cluster)
-    assert "is lost" not in result.stderr
-    return path.parent / "out"
 
 
 def test_tp_2_agrees_with_tp_1_where_every_rank_holds_the_latent_cache(job, output):

@@ -8,6 +8,8 @@ import sys
 import yaml
 
 from quantcal_worker.jobfile import load_spec
+from tests.support import ray_nodes
+from tests.support.isolation import isolated
 
 QUANTCAL = [sys.executable, "-m", "quantcal_worker"]
 ENGINE_SET = ("CUDA_VISIBLE_DEVICES", "LD_PRELOAD", "QUANTCAL_DEVICE", "TRITON_INTERPRET", "VLLM_")
@@ -57,3 +59,11 @@ def artifact(output, name):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def run_on_ray(path, *nodes):
+    """On an existing cluster of these nodes and a head with no resources."""
+    cluster = [*isolated(), sys.executable, ray_nodes.__file__, *nodes, "--"]
+    result = run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=cluster)
+    assert "is lost" not in result.stderr
+    return path.parent / "out"

@@ -35,7 +35,7 @@ if __name__ == "__main__":
         os.environ.update(
             HOME=home,
             VLLM_CACHE_ROOT=str(Path.home() / ".cache" / "vllm"),
-            PYTHONPATH=str(Path(__file__).with_name("ray_site")),
+            PYTHONPATH=os.pathsep.join([str(Path(__file__).with_name("ray_site")), *sys.path[1:]]),
             PYTHONUNBUFFERED="1",
             QUANTCAL_NODE_IP="127.0.0.9",
             RAY_AUTH_MODE="token",

@@ -34,8 +34,7 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def options(
     _: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, help="Show the version."),
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Calibrate and quantize language models."""
@@ -65,8 +64,7 @@ def run(
 
 @app.command()
 def plan(
-    job: JobFile,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    job: JobFile, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Check a job and show its size. No engine starts, and nothing is written."""
 
@@ -145,11 +143,7 @@ def quantize(
 
 
 def _load(
-    job: Path,
-    *,
-    overwrite: bool = False,
-    ray_address: str | None = None,
-    verbose: bool = False,
+    job: Path, *, overwrite: bool = False, ray_address: str | None = None, verbose: bool = False
 ) -> Spec:
     spec = load_spec(job)
     if verbose:

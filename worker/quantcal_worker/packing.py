@@ -7,10 +7,7 @@ Item = TypeVar("Item")
 
 
 def pack(
-    items: Iterable[Item],
-    size: Callable[[Item], int],
-    budget: int,
-    most: int | None = None,
+    items: Iterable[Item], size: Callable[[Item], int], budget: int, most: int | None = None
 ) -> Iterator[list[Item]]:
     """An item that exceeds the budget is a group of its own."""
     group: list[Item] = []

@@ -167,8 +167,7 @@ def _connect(uri: str, settings: Storage) -> tuple[Store, str]:
     if store_type := {"s3": S3Store, "gs": GCSStore, "az": AzureStore}.get(scheme):
         return store_type(bucket), prefix
     raise StageError(
-        Cause.INVALID_SPEC,
-        f"{uri}: use s3://, gs://, az://, pvc:// or a local path here",
+        Cause.INVALID_SPEC, f"{uri}: use s3://, gs://, az://, pvc:// or a local path here"
     )
 
 
@@ -185,12 +184,7 @@ def _translated(uri: str) -> Iterator[None]:
 
 def _cause(error: Exception, text: str) -> Cause:
     # Failed listings and local writes are all GenericError, so their text has to be read.
-    denied = (
-        "403 Forbidden",
-        "401 Unauthorized",
-        "Permission denied",
-        "Read-only file system",
-    )
+    denied = ("403 Forbidden", "401 Unauthorized", "Permission denied", "Read-only file system")
     refusals = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
     if isinstance(error, refusals) or any(sign in text for sign in denied):
         return Cause.STORAGE_DENIED

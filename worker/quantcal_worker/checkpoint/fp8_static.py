@@ -24,10 +24,6 @@ def quantize_group(
     tensors: dict[str, torch.Tensor] = {}
     for module, weight in weights.items():
         # safetensors refuses tensors that share memory.
-        parts = (
-            fp8.quantize(weight, scale),
-            scale.reshape(1).clone(),
-            input_scale.clone(),
-        )
+        parts = (fp8.quantize(weight, scale), scale.reshape(1).clone(), input_scale.clone())
         tensors |= {f"{module}.{name}": part for name, part in zip(TENSORS, parts, strict=True)}
     return tensors

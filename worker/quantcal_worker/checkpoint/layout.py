@@ -98,8 +98,7 @@ def _check_patterns(rules: Sequence[str]) -> None:
             modules.matches(rule, "")
         except re.error as error:
             raise StageError(
-                Cause.INVALID_SPEC,
-                f"quantization.ignore: {rule} is not a pattern: {error}",
+                Cause.INVALID_SPEC, f"quantization.ignore: {rule} is not a pattern: {error}"
             ) from error
 
 

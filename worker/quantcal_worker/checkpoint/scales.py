@@ -38,10 +38,7 @@ class Scales:
         def union(*files: str) -> dict[str, Any]:
             return dict(item for file in files if file in listed for item in read(file).items())
 
-        return cls(
-            union(*names.RANGES),
-            union(names.TUNED_SCALES, names.TUNED_SCALES_PER_HEAD),
-        )
+        return cls(union(*names.RANGES), union(names.TUNED_SCALES, names.TUNED_SCALES_PER_HEAD))
 
     def of_input(self, module: str) -> torch.Tensor:
         seen = self._range(module)

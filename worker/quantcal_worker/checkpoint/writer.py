@@ -96,8 +96,7 @@ class Writer:
                 tensors |= read_header(folder.read_range, file, present[file].size)
             except ValueError as error:
                 raise StageError(
-                    Cause.COUNT_MISMATCH,
-                    f"{folder.uri}/{file} {error}: delete it and run again",
+                    Cause.COUNT_MISMATCH, f"{folder.uri}/{file} {error}: delete it and run again"
                 ) from error
         return tensors
 

@@ -53,11 +53,7 @@ def open_window(leader: tl.tensor, on_gpu: tl.constexpr) -> tuple[tl.tensor, tl.
 
 @triton.jit
 def count(
-    histogram: tl.tensor,
-    window: tl.tuple,
-    tile: tl.tensor,
-    valid: tl.tensor,
-    on_gpu: tl.constexpr,
+    histogram: tl.tensor, window: tl.tuple, tile: tl.tensor, valid: tl.tensor, on_gpu: tl.constexpr
 ) -> None:
     patterns = _patterns(tile)
     if on_gpu:

@@ -11,62 +11,23 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Plan
 
 _REFUSED = {
-    "would hide tokens from the taps": (
-        *("enable_prefix_caching", "kv_transfer_config", "kv_sharing_fast_prefill"),
-        *(
-            "kv_offloading_size",
-            "enforce_eager",
-            "compilation_config",
-            "optimization_level",
-        ),
-        *(
-            "cudagraph_capture_sizes",
-            "max_cudagraph_capture_size",
-            "moe_backend",
-            "kernel_config",
-        ),
-    ),
-    "would change the values that are measured": (
-        *(
-            "quantization",
-            "quantization_config",
-            "kv_cache_dtype",
-            "enable_lora",
-            "runner",
-        ),
-        *("convert", "model_weights", "hf_config_path", "hf_overrides", "model_class_overrides"),
-    ),
-    "would split the model in a way that the statistics do not follow": (
-        *(
-            "pipeline_parallel_size",
-            "enable_expert_parallel",
-            "enable_eplb",
-            "enable_dbo",
-        ),
-        *(
-            "decode_context_parallel_size",
-            "prefill_context_parallel_size",
-            "data_parallel_size",
-        ),
-    ),
-    "would change the planned batches": (
-        *("max_num_seqs", "max_model_len", "enable_chunked_prefill", "scheduler_cls"),
-        *(
-            "long_prefill_token_threshold",
-            "speculative_config",
-            "spec_method",
-            "spec_model",
-        ),
-    ),
-    "is set from the job's other fields": (
-        *("model", "revision", "trust_remote_code", "dtype", "tensor_parallel_size"),
-        *(
-            "gpu_memory_utilization",
-            "max_num_batched_tokens",
-            "distributed_executor_backend",
-        ),
-        *("worker_cls", "worker_extension_cls", "skip_tokenizer_init"),
-    ),
+    "would hide tokens from the taps": """
+        enable_prefix_caching kv_transfer_config kv_sharing_fast_prefill kv_offloading_size
+        enforce_eager compilation_config optimization_level cudagraph_capture_sizes
+        max_cudagraph_capture_size moe_backend kernel_config""",
+    "would change the values that are measured": """
+        quantization quantization_config kv_cache_dtype enable_lora runner convert model_weights
+        hf_config_path hf_overrides model_class_overrides""",
+    "would split the model in a way that the statistics do not follow": """
+        pipeline_parallel_size enable_expert_parallel enable_eplb enable_dbo data_parallel_size
+        decode_context_parallel_size prefill_context_parallel_size""",
+    "would change the planned batches": """
+        max_num_seqs max_model_len enable_chunked_prefill scheduler_cls
+        long_prefill_token_threshold speculative_config spec_method spec_model""",
+    "is set from the job's other fields": """
+        model revision trust_remote_code dtype tensor_parallel_size gpu_memory_utilization
+        max_num_batched_tokens distributed_executor_backend worker_cls worker_extension_cls
+        skip_tokenizer_init""",
 }
 
 # Room past the longest sample for the one token that each request generates.
@@ -77,7 +38,7 @@ def check_user_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns them as vLLM spells them."""
     spelt = {to_snake(name.lstrip("-")): value for name, value in arguments.items()}
     for reason, names in _REFUSED.items():
-        for name in sorted(spelt.keys() & set(names)):
+        for name in sorted(spelt.keys() & set(names.split())):
             raise StageError(Cause.INVALID_SPEC, f"engine.args: remove {name}, which {reason}")
     if str(spelt.get("load_format")).lower() == "dummy":
         raise StageError(Cause.INVALID_SPEC, "engine.args: use engine.dummyWeights for that")

@@ -13,8 +13,7 @@ def check_tensor_parallel(config: ModelConfig, size: int) -> None:
         candidates = range(1, (config.query_heads or size) + 1)
         working = ", ".join(str(n) for n in candidates if not _split_problem(config, n))
         raise StageError(
-            Cause.INVALID_PARALLELISM,
-            f"tensorParallel {size} {problem}. These work: {working}",
+            Cause.INVALID_PARALLELISM, f"tensorParallel {size} {problem}. These work: {working}"
         )
 
 

@@ -15,13 +15,7 @@ from quantcal_worker.planning.limits import (
     resolve_max_length,
 )
 from quantcal_worker.planning.mtp import calibrates_mtp
-from quantcal_worker.planning.plan import (
-    Device,
-    EngineSettings,
-    Plan,
-    digest,
-    request_digest,
-)
+from quantcal_worker.planning.plan import Device, EngineSettings, Plan, digest, request_digest
 from quantcal_worker.planning.rows import read_rows
 from quantcal_worker.planning.tokens import Encoder, TokenIds
 from quantcal_worker.planning.units import cut_into_units

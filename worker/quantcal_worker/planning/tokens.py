@@ -92,8 +92,7 @@ class Encoder:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise StageError(
-                Cause.INVALID_MODEL,
-                f"cannot load the tokenizer of {self._source.uri}: {error}",
+                Cause.INVALID_MODEL, f"cannot load the tokenizer of {self._source.uri}: {error}"
             ) from error
 
 

@@ -58,19 +58,8 @@ def joined_cluster(address: str) -> Iterator[None]:
     _check_reachable(address)
     own_ip = os.environ.get(NODE_IP_VARIABLE)
     command = [
-        *(
-            sys.executable,
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--block",
-            f"--address={address}",
-        ),
-        *(
-            "--num-cpus=0",
-            "--num-gpus=0",
-            f"--object-store-memory={_OBJECT_STORE_BYTES}",
-        ),
+        *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"),
+        *("--num-cpus=0", "--num-gpus=0", f"--object-store-memory={_OBJECT_STORE_BYTES}"),
         # Free ports, in case this machine has a node already.
         "--dashboard-agent-listen-port=0",
         *([f"--node-ip-address={own_ip}"] if own_ip else []),
@@ -102,8 +91,7 @@ def _check_reachable(address: str) -> None:
             raise ValueError(address)
     except ValueError as error:
         raise StageError(
-            Cause.INVALID_SPEC,
-            f"--ray-address takes HOST:PORT, such as head:6379, not {address}",
+            Cause.INVALID_SPEC, f"--ray-address takes HOST:PORT, such as head:6379, not {address}"
         ) from error
     try:
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()

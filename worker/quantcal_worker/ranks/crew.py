@@ -81,9 +81,7 @@ class RayCrew:
                 # vLLM hands this on to its own actors, which import it before they hear from us.
                 runtime_env={"env_vars": environment.variables(device)},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
-                    group,
-                    placement_group_bundle_index=0,
-                    placement_group_capture_child_tasks=True,
+                    group, placement_group_bundle_index=0, placement_group_capture_child_tasks=True
                 ),
             )
             .remote(spec, plan)

@@ -78,7 +78,4 @@ class ModelConfig:
         return self.document.get("text_config") or self.document
 
     def _number(self, *keys: str) -> int | None:
-        return next(
-            (self._text[key] for key in keys if isinstance(self._text.get(key), int)),
-            None,
-        )
+        return next((self._text[key] for key in keys if isinstance(self._text.get(key), int)), None)

@@ -8,11 +8,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-    HFValidationError,
-    RevisionNotFoundError,
-)
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from quantcal_api.locations import CACHE_DIR_VARIABLE
@@ -86,11 +82,7 @@ class HubOrigin:
             raise StageError(Cause.INVALID_MODEL, f"{uri} is not hf://ORG/NAME") from error
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
             status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if status in (
-                HTTPStatus.UNAUTHORIZED,
-                HTTPStatus.FORBIDDEN,
-                HTTPStatus.NOT_FOUND,
-            ):
+            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
                 advice = "check its name, and set HF_TOKEN if it is private or gated"
                 raise StageError(Cause.INVALID_MODEL, f"cannot find {uri}: {advice}") from error
             raise StageError(Cause.STORAGE_FAULT, f"cannot fetch {uri}: {error}") from error

@@ -52,8 +52,7 @@ class SourceModel:
             names = {name for name in files if name.endswith(".safetensors") and "/" not in name}
         if missing := sorted(names - files.keys()):
             raise StageError(
-                Cause.INVALID_MODEL,
-                f"{self.uri} lacks {missing[0]}, which its index lists",
+                Cause.INVALID_MODEL, f"{self.uri} lacks {missing[0]}, which its index lists"
             )
         return {name: files[name] for name in sorted(names)}
 

@@ -51,10 +51,7 @@ class FolderOrigin:
         # A full cache may be mounted read-only, so nothing is locked unless a file is missing.
         if missing := [name for name in names if not (self._copy / name).exists()]:
             self._copy.mkdir(parents=True, exist_ok=True)
-            with (
-                FileLock(f"{self._copy}.lock"),
-                ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool,
-            ):
+            with FileLock(f"{self._copy}.lock"), ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
                 list(pool.map(self._download, missing))
         return self._copy
 

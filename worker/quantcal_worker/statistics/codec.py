@@ -10,13 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 import safetensors.numpy
 
-from quantcal_worker.statistics.observation import (
-    Histogram,
-    Kind,
-    Observation,
-    Site,
-    Statistics,
-)
+from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site, Statistics
 
 
 def encode(statistics: Statistics) -> bytes:

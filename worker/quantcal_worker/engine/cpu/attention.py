@@ -8,10 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionMetadataBuilder
-from vllm.v1.attention.backends.cpu_attn import (
-    CPUAttentionBackend,
-    CPUAttentionBackendImpl,
-)
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
 from quantcal_worker import fp8
 
@@ -40,10 +37,7 @@ class _MetadataBuilder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)
 
     def build(
-        self,
-        common_prefix_len: int,
-        common_attn_metadata: Any,
-        fast_build: bool = False,
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Any:
         return common_attn_metadata
 

@@ -14,10 +14,7 @@ def _bind_memory(nodes: list[int]) -> None:
 
 
 def _quantize_fp8(
-    output: torch.Tensor,
-    values: torch.Tensor,
-    scale: torch.Tensor,
-    group: list[int] | None = None,
+    output: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, group: list[int] | None = None
 ) -> None:
     if scale.numel() > 1:
         scale = scale.flatten().repeat_interleave(values.shape[-1] // scale.numel())

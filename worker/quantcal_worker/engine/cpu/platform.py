@@ -29,10 +29,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls,
-        selected_backend: Any,
-        attn_selector_config: Any,
-        num_heads: int | None = None,
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if attn_selector_config.use_mla:
             return str(AttentionBackendEnum.CPU_MLA.get_path())

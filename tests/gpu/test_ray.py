@@ -1,0 +1,20 @@
+from tests.support.jobs import LENGTHS, SEARCH, contents, run_command, run_on_ray, write_job
+from tests.support.models import write_tiny_model, write_token_rows
+
+
+def test_a_ray_actor_on_a_real_gpu_gives_the_bytes_of_a_run_without_ray(tmp_path):
+    model = write_tiny_model(tmp_path / "source", "hy3")
+    rows = write_token_rows(tmp_path / "rows.jsonl", LENGTHS)
+    with_ray, without = (
+        write_job(
+            tmp_path / name,
+            model,
+            rows,
+            engine={"device": "auto", "gpuMemoryUtilization": 0.1},
+            calibration={"kvCache": {"granularity": "per-head", "search": SEARCH}},
+        )
+        for name in ("with-ray", "without")
+    )
+    output = run_on_ray(with_ray, "--num-cpus=1 --num-gpus=1")
+    run_command("run", without)
+    assert contents(output / "calibration") == contents(without.parent / "out/calibration")
