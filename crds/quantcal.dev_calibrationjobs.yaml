@@ -1668,6 +1668,10 @@ spec:
                   modelBytes:
                     description: The size of the model's files.
                     type: integer
+                  calibrated:
+                    description: Whether an earlier run had stored the whole calibration, so that this one needs no GPU.
+                    type: boolean
+                    default: false
               outputs:
                 required:
                 - calibration

@@ -51,6 +51,8 @@ class PlanSummary(ApiModel):
     """Pieces of work, each stored when it is done."""
     model_bytes: int
     """The size of the model's files."""
+    calibrated: bool = False
+    """Whether an earlier run had stored the whole calibration, so that this one needs no GPU."""
 
 
 class Outcome(ApiModel):

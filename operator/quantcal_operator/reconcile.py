@@ -102,6 +102,8 @@ def _with_completed_stages(seen: Observed, spec: Spec) -> Status:
         if stage in seen.status.completed_stages
         or ((job := _job(seen, stage)) and job.complete and plan)
     ]
+    if completed == [Stage.PREPARE] and plan and plan.calibrated:
+        completed.append(Stage.CALIBRATE)
     outputs = None
     if Stage.MERGE in completed:
         checkpoint = model_uri(spec.output) if Stage.QUANTIZE in completed else None

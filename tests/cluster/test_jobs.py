@@ -88,13 +88,13 @@ def wait_until_ray_is_gone(job, timeout):
 
 
 def test_a_job_goes_from_apply_to_a_checkpoint_in_object_storage(cluster, submit, bucket, tmp_path):
-    job = submit(
-        "3.tiny",
-        engine=ON_CPU,
-        parallelism={"dataParallel": 2},
-        calibration={"kvCache": {"search": {}}},
-        quantization=FP8 | {"parallelism": 2},
-    )
+    spec = {
+        "engine": ON_CPU,
+        "parallelism": {"dataParallel": 2},
+        "calibration": {"kvCache": {"search": {}}},
+        "quantization": FP8 | {"parallelism": 2},
+    }
+    job = submit("3.tiny", **spec)
 
     job.wait_for("Calibrating", timeout=300)
     assert len(placed(job)) == 2
@@ -123,6 +123,10 @@ def test_a_job_goes_from_apply_to_a_checkpoint_in_object_storage(cluster, submit
             types |= {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
     assert types["model.layers.1.mlp.down_proj.weight"] == "F8_E4M3"
     assert "model.layers.1.self_attn.k_scale" in types
+
+    again = submit("again", output={"uri": f"{bucket}/out/3.tiny"}, **spec)
+    again.wait_for("Succeeded")
+    assert again.events() == ["Preparing", "Merging", "Quantizing", "Succeeded"]
 
 
 def test_a_job_runs_on_claims_alone(cluster, namespace, submit, inputs, tmp_path):

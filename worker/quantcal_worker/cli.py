@@ -70,9 +70,9 @@ def plan(
 
     def action() -> None:
         spec = _load(job)
-        from quantcal_worker.stages.prepare import check
+        from quantcal_worker.stages.prepare import check, summarize
 
-        summary = check(spec).plan.summary
+        summary = summarize(spec, check(spec).plan)
         lines = (f"{name + ':':<13}{value}" for name, value in summary.model_dump().items())
         print(summary.model_dump_json() if as_json else "\n".join(lines))
 
@@ -84,9 +84,10 @@ def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFil
     """Check the job, claim its output and store its plan."""
 
     def action() -> PlanSummary:
-        from quantcal_worker.stages.prepare import prepare
+        from quantcal_worker.stages.prepare import prepare, summarize
 
-        return prepare(_load(job, overwrite=overwrite)).summary
+        spec = _load(job, overwrite=overwrite)
+        return summarize(spec, prepare(spec))
 
     conclude(action, outcome_file)
 

@@ -42,6 +42,17 @@ def test_without_quantization_the_job_ends_with_the_merge():
     assert world.status["outputs"] == {"calibration": "s3://artifacts/tiny/calibration"}
 
 
+def test_a_calibration_that_is_already_stored_starts_no_gpu_pod(monkeypatch):
+    monkeypatch.setitem(PLAN, "calibrated", True)
+    world = World(quantization=FP8).advance_to("prepare")
+    for child in ("prepare", "merge", "quantize"):
+        world.finish(child)
+
+    created = [write for write in world.writes if write != "status"]
+    assert created == ["create prepare", "create merge", "create quantize"]
+    assert holding(world) == {"Ready"}
+
+
 def test_the_driver_waits_for_workers_that_kuberay_has_yet_to_create():
     world = World().advance_to("ray")
     world.set_status("ray", condition("RayClusterProvisioned"), desiredWorkerReplicas=2)

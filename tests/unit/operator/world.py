@@ -15,7 +15,14 @@ MINIMAL_SPEC = {
     "dataset": {"uri": "s3://data/rows.jsonl"},
     "output": {"uri": "s3://artifacts/tiny"},
 }
-PLAN = {"fingerprint": "f00d", "samples": 8, "tokens": 640, "units": 3, "modelBytes": 2**30}
+PLAN = {
+    "fingerprint": "f00d",
+    "samples": 8,
+    "tokens": 640,
+    "units": 3,
+    "modelBytes": 2**30,
+    "calibrated": False,
+}
 
 
 def condition(kind, status="True", message=""):

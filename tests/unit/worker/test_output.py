@@ -1,5 +1,8 @@
 """One output, one run."""
 
+import json
+import shutil
+
 import pytest
 
 from quantcal_worker.errors import StageError
@@ -105,3 +108,15 @@ def test_an_edited_artifact_never_reaches_a_checkpoint(job, tmp_path):
     (tmp_path / "out/calibration/activation_stats.json").write_text("{}")
     with pytest.raises(StageError, match=r"activation_stats\.json is missing or was edited"):
         quantize(spec)
+
+
+def test_the_plan_says_whether_a_gpu_is_still_needed(quantcal, job, rows, finished):
+    def calibrated():
+        path = job(quantization=FP8, output={"overwrite": True})
+        return json.loads(quantcal("plan", path, "--json").stdout)["calibrated"]
+
+    assert calibrated()
+    shutil.rmtree(finished / "work")
+    assert calibrated()
+    write_token_rows(rows, LENGTHS, seed=1)
+    assert not calibrated()

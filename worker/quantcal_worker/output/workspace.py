@@ -8,7 +8,7 @@ from quantcal_api.spec import Spec
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.work import Work
-from quantcal_worker.planning.plan import Plan, digest, request_digest
+from quantcal_worker.planning.plan import Plan, Unit, digest, request_digest
 from quantcal_worker.statistics import names
 from quantcal_worker.storage import Folder
 
@@ -41,6 +41,12 @@ class Workspace:
 
     def is_merged(self) -> bool:
         return names.MANIFEST in self.calibration.folder.files()
+
+    def uncalibrated(self, plan: Plan) -> list[Unit]:
+        """None are, once this run's artifacts exist, even if work/ has been deleted since."""
+        if self.calibration_claim(plan).is_same_run(self.calibration.holder()) and self.is_merged():
+            return []
+        return self.work(plan.fingerprint).unfinished(plan.units)
 
     def load_plan(self) -> Plan:
         if holder := self.calibration.holder():

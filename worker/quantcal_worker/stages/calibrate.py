@@ -19,8 +19,8 @@ OnDone = Callable[[Unit], None]
 def calibrate(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) -> None:
     workspace = Workspace(spec)
     plan = workspace.load_plan()
-    units = workspace.work(plan.fingerprint).unfinished(plan.units)
-    if not units or workspace.is_merged():
+    units = workspace.uncalibrated(plan)
+    if not units:
         progress.say("Calibration is already stored")
         return
 

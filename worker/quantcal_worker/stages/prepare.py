@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from quantcal_api.outcome import PlanSummary
 from quantcal_api.spec import Spec
 from quantcal_worker import progress
 from quantcal_worker.checkpoint.blueprint import Blueprint
@@ -58,3 +59,7 @@ def prepare(spec: Spec) -> Plan:
         f"Planned {summary.samples:,} samples, {summary.tokens:,} tokens, {summary.units:,} units"
     )
     return job.plan
+
+
+def summarize(spec: Spec, plan: Plan) -> PlanSummary:
+    return plan.summary.changed(calibrated=not Workspace(spec).uncalibrated(plan))
