@@ -24,7 +24,7 @@ $(UV):
 demo: setup
 	$(BIN)/quantcal run --overwrite examples/laptop/job.yaml
 
-test: lint test-quick test-engine test-cluster test-gpu
+test: lint test-quick test-gpu test-engine test-cluster
 
 lint: setup
 	$(BIN)/ruff check .
