@@ -19,7 +19,9 @@ def test_vllm_serves_the_checkpoint_with_the_scales_that_were_written(
     with serving.serve(folder, "cpu", max_logprobs=-1, **arguments) as llm:
         assert llm.llm_engine.vllm_config.cache_config.cache_dtype == "fp8"
         loaded = serving.loaded_scales(llm)
-        assert serving.divergence(llm, model(family), token_rows([30, 45, 60], seed=1)) < 0.02
+        assert (
+            serving.divergences(llm, model(family), token_rows([30, 45, 60], seed=1)).max() < 0.02
+        )
 
     written = serving.written_scales(folder)
     assert len(written) == 2 * (4 + 2)

@@ -73,7 +73,7 @@ def test_the_whole_job_in_bfloat16(tmp_path, run, family, quantization, argument
     assert_close_to_transformers(output, model, typical=0.01)
     with serving.serve(output / "model", "cuda", max_logprobs=-1, **arguments) as llm:
         assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
-        assert serving.divergence(llm, model, token_rows(range(30, 45), seed=1)) < 0.03
+        assert serving.divergences(llm, model, token_rows(range(30, 45), seed=1)).mean() < 0.03
 
 
 def test_the_fp8_format_is_served_with_its_scales(tmp_path, run):
@@ -81,7 +81,7 @@ def test_the_fp8_format_is_served_with_its_scales(tmp_path, run):
     output = run(model, "per-tensor", quantization=FP8 | {"format": "fp8"})
     with serving.serve(output / "model", "cuda", max_logprobs=-1, kv_cache_dtype="fp8") as llm:
         assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
-        assert serving.divergence(llm, model, token_rows(range(30, 45), seed=1)) < 0.03
+        assert serving.divergences(llm, model, token_rows(range(30, 45), seed=1)).mean() < 0.03
 
 
 def as_block_fp8(source, folder):

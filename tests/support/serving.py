@@ -87,12 +87,12 @@ def next_token_logprobs(llm, samples):
     return torch.tensor([[table[token].logprob for token in sorted(table)] for table in tables])
 
 
-def divergence(llm, source, samples):
-    """The mean KL divergence of the engine's next token from the float32 source's."""
+def divergences(llm, source, samples):
+    """For each sample, the KL divergence of the engine's next token from the float32 source's."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         logits = torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in samples])
     exact = logits.log_softmax(-1)
-    return float((exact.exp() * (exact - next_token_logprobs(llm, samples))).sum(-1).mean())
+    return (exact.exp() * (exact - next_token_logprobs(llm, samples))).sum(-1)

@@ -21,7 +21,7 @@ def planned(path):
 def test_plan_prints_the_size_of_the_job_and_writes_nothing(quantcal, job, tmp_path):
     summary = json.loads(quantcal("plan", job(), "--json").stdout)
     assert (summary["samples"], summary["tokens"]) == (len(LENGTHS), sum(LENGTHS))
-    assert summary["units"] > 1
+    assert summary["units"] == 5
     assert len(summary["fingerprint"]) == 64
     assert not (tmp_path / "out").exists()
 
