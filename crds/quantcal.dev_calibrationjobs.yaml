@@ -36,6 +36,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: KL
+      type: number
+      jsonPath: .status.accuracy.kl
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -63,6 +67,10 @@ spec:
             - output
             type: object
             x-kubernetes-validations:
+            - message: a verification.tensorParallel above gpusPerNode must be a multiple of it, and rules out STRICT_PACK
+              rule: '!has(self.verification.tensorParallel) || self.verification.tensorParallel <= self.parallelism.gpusPerNode
+                || (self.verification.tensorParallel % self.parallelism.gpusPerNode == 0 && self.parallelism.placementStrategy
+                != ''STRICT_PACK'')'
             - message: dataset is required, unless there is calibration.from
               rule: has(self.dataset) || has(self.calibration.from)
             - message: calibration.from needs quantization
@@ -84,6 +92,8 @@ spec:
               rule: 'has(self.calibration) ? has(oldSelf.calibration) && self.calibration == oldSelf.calibration : !has(oldSelf.calibration)'
             - message: 'quantization cannot be changed: create a job with another name, or delete this one first'
               rule: 'has(self.quantization) ? has(oldSelf.quantization) && self.quantization == oldSelf.quantization : !has(oldSelf.quantization)'
+            - message: 'verification cannot be changed: create a job with another name, or delete this one first'
+              rule: 'has(self.verification) ? has(oldSelf.verification) && self.verification == oldSelf.verification : !has(oldSelf.verification)'
             - message: 'output cannot be changed: create a job with another name, or delete this one first'
               rule: 'has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)'
             - message: 'storage cannot be changed: create a job with another name, or delete this one first'
@@ -451,6 +461,96 @@ spec:
                     minimum: 1
                     type: integer
                     default: 1
+              verification:
+                type: object
+                description: How the checkpoint is measured, and what it must pass.
+                default:
+                  enabled: true
+                  dataset:
+                    samples: 32
+                  maxPerplexityIncrease: 0.5
+                properties:
+                  enabled:
+                    description: Publish the checkpoint only once vLLM has served it and it has passed.
+                    type: boolean
+                    default: true
+                  tensorParallel:
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    description: GPUs for the checkpoint. By default the most, up to the source's, that can serve it.
+                  dataset:
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'uri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod,
+                        and vanish with it'
+                      rule: '!has(self.uri) || (self.uri.matches(''^[a-z0-9]+://[^/.]'') && !self.uri.startsWith(''file:''))'
+                    description: The rows to measure on.
+                    default:
+                      samples: 32
+                    properties:
+                      uri:
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                        description: A dataset. By default, the rows of spec.dataset that calibration does not use.
+                      samples:
+                        description: How many rows to measure on.
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        default: 32
+                      seed:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: Draw the rows of `uri` at random, repeatably.
+                      maxLength:
+                        maximum: 131072
+                        minimum: 2
+                        type: integer
+                        description: Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower.
+                  maxKl:
+                    minimum: 0
+                    type: number
+                    description: Fail above this mean KL divergence from the source, in nats for each token.
+                  maxPerplexityIncrease:
+                    description: Fail if perplexity grows by more than this share. The default catches only a broken model.
+                    minimum: 0
+                    type: number
+                    default: 0.5
+                  serving:
+                    type: object
+                    description: Also measure the throughput and latency of both models.
+                    properties:
+                      requests:
+                        description: How many requests are timed.
+                        maximum: 100000
+                        minimum: 1
+                        type: integer
+                        default: 64
+                      concurrency:
+                        description: How many are sent together.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        default: 16
+                      inputLength:
+                        description: Tokens in each prompt.
+                        maximum: 1048576
+                        minimum: 1
+                        type: integer
+                        default: 512
+                      outputLength:
+                        description: Tokens generated for each.
+                        maximum: 1048576
+                        minimum: 2
+                        type: integer
+                        default: 128
+                  args:
+                    description: Further vLLM engine arguments for the checkpoint, on top of engine.args.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
               output:
                 required:
                 - uri
@@ -468,7 +568,7 @@ spec:
                 description: Where the results go.
                 properties:
                   uri:
-                    description: The folder that receives calibration/, model/ and work/.
+                    description: The folder that receives calibration/, model/, work/ and the report.
                     maxLength: 2048
                     minLength: 1
                     type: string
@@ -539,7 +639,7 @@ spec:
                     description: The account for workload identity. Its Kubernetes API token is never mounted.
                   resources:
                     type: object
-                    description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                    description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                     properties:
                       requests:
                         description: What the scheduler reserves.
@@ -724,7 +824,7 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -884,7 +984,7 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -1013,7 +1113,7 @@ spec:
                         type: array
                   calibrate:
                     type: object
-                    description: For Ray's workers, which hold the GPUs and run the model.
+                    description: For the Ray workers that hold calibration's GPUs. The verify pods start from these too.
                     properties:
                       image:
                         maxLength: 1024
@@ -1044,7 +1144,7 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -1173,7 +1273,7 @@ spec:
                         type: array
                   driver:
                     type: object
-                    description: For the pod that hands units to Ray's workers.
+                    description: For the pod, with no GPU, that directs Ray's workers or judges stored measurements.
                     properties:
                       image:
                         maxLength: 1024
@@ -1204,7 +1304,7 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -1364,7 +1464,7 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -1524,7 +1624,167 @@ spec:
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs of calibration come from spec.parallelism.
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        properties:
+                          requests:
+                            description: What the scheduler reserves.
+                            type: object
+                            additionalProperties:
+                              anyOf: *id002
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            description: What the pod may not exceed.
+                            type: object
+                            additionalProperties:
+                              anyOf: *id003
+                              x-kubernetes-int-or-string: true
+                      nodeSelector:
+                        description: Labels that the node must have.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        description: Taints that the node may have.
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              description: The taint's key. Without this, any key.
+                            operator:
+                              description: Whether the taint's value must match.
+                              enum: *id004
+                              type: string
+                              default: Equal
+                            value:
+                              type: string
+                              description: The taint's value.
+                            effect:
+                              enum: *id005
+                              type: string
+                              description: The taint's effect. Without this, any effect.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long the pod stays after a NoExecute taint appears.
+                        maxItems: 64
+                        type: array
+                      affinity:
+                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      priorityClassName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The pod's PriorityClass.
+                      runtimeClassName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The pod's RuntimeClass.
+                      schedulerName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The scheduler that places the pod.
+                      labels:
+                        description: Further labels for the pod.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        description: Further annotations for the pod.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      env:
+                        description: Further environment variables.
+                        items:
+                          required: *id006
+                          type: object
+                          x-kubernetes-validations: *id007
+                          properties:
+                            name:
+                              description: The variable's name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            value:
+                              type: string
+                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                            valueFrom:
+                              required: *id008
+                              type: object
+                              description: Where to read it instead.
+                              properties:
+                                secretKeyRef:
+                                  required: *id009
+                                  type: object
+                                  description: A key of a Secret.
+                                  properties:
+                                    name:
+                                      description: An object in the job's namespace.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                                    key:
+                                      description: One of its keys.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                        maxItems: 128
+                        type: array
+                      claims:
+                        description: Claims to mount besides those that the job's URIs name.
+                        items:
+                          required: *id010
+                          type: object
+                          properties:
+                            name:
+                              description: A PersistentVolumeClaim, mounted at /mnt/claims/NAME.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            readOnly:
+                              description: Mount it for reading only.
+                              type: boolean
+                              default: true
+                        maxItems: 16
+                        type: array
+                  verify:
+                    type: object
+                    description: For the pods that hold verification's GPUs, on top of the settings of calibrate.
+                    properties:
+                      image:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The worker image. By default, the one that the operator was installed with.
+                      imagePullPolicy:
+                        enum: *id011
+                        type: string
+                        description: When the image is pulled.
+                      imagePullSecrets:
+                        description: Secrets for pulling the image.
+                        items:
+                          required: *id001
+                          type: object
+                          properties:
+                            name:
+                              description: An object in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                        maxItems: 16
+                        type: array
+                      serviceAccountName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      resources:
+                        type: object
+                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
                         properties:
                           requests:
                             description: What the scheduler reserves.
@@ -1664,9 +1924,9 @@ spec:
                 type: integer
                 default: 3
               provisioningDeadlineSeconds:
-                description: 'Fail the job when the pods of calibration have taken this long to start. Time in a queue
+                description: 'Fail the job when a stage''s Ray pods have taken this long to start. Time in a queue does not
 
-                  does not count.'
+                  count.'
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -1702,6 +1962,7 @@ spec:
                 - Calibrating
                 - Merging
                 - Quantizing
+                - Verifying
                 - Suspended
                 - Succeeded
                 - Failed
@@ -1796,6 +2057,7 @@ spec:
                       - calibrate
                       - merge
                       - quantize
+                      - verify
                       type: string
                     attempts:
                       description: How many times it was started.
@@ -1832,7 +2094,7 @@ spec:
                   provisioningSince:
                     format: date-time
                     type: string
-                    description: Since when its Ray pods or its driver have been awaited, outside any queue.
+                    description: Since when it may have held GPUs while its pods were awaited, outside any queue.
               retry:
                 required:
                 - reason
@@ -1888,6 +2150,13 @@ spec:
                     description: Whether an earlier run had stored the whole calibration, so that this one needs no GPU.
                     type: boolean
                     default: false
+                  checkpointBytes:
+                    type: integer
+                    description: The size of the checkpoint's tensors.
+                  measured:
+                    description: Whether an earlier run had measured this checkpoint, so that verifying it needs no GPU.
+                    type: boolean
+                    default: false
               workerImage:
                 type: string
                 description: The default image when the plan was made. The job keeps it through an upgrade.
@@ -1902,7 +2171,31 @@ spec:
                     type: string
                   model:
                     type: string
-                    description: The URI of the checkpoint.
+                    description: The URI of the checkpoint, once it is published.
+                  report:
+                    type: string
+                    description: The URI of the report's page, which a rejected checkpoint has too.
+              accuracy:
+                required:
+                - kl
+                - perplexity
+                - basePerplexity
+                - top1Agreement
+                type: object
+                description: How close the checkpoint is to its source, whether or not it passed.
+                properties:
+                  kl:
+                    description: The mean KL divergence of the checkpoint's next token from the source's, in nats.
+                    type: number
+                  perplexity:
+                    description: The checkpoint's.
+                    type: number
+                  basePerplexity:
+                    description: The source's.
+                    type: number
+                  top1Agreement:
+                    description: The share of positions at which both find the same token most likely.
+                    type: number
               failure:
                 required:
                 - cause

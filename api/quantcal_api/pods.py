@@ -20,6 +20,7 @@ class Role(StrEnum):
     DRIVER = "driver"
     MERGE = "merge"
     QUANTIZE = "quantize"
+    VERIFY = "verify"
 
 
 class Reference(ApiModel):
@@ -89,7 +90,7 @@ class PodSettings(ApiModel):
     service_account_name: Name | None = None
     """The account for workload identity. Its Kubernetes API token is never mounted."""
     resources: Resources = Resources()
-    """CPU, memory and the like. The GPUs of calibration come from spec.parallelism."""
+    """CPU, memory and the like. The GPUs that run the model come from tensorParallel."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """Labels that the node must have."""
     tolerations: list[Toleration] = Field(default_factory=list, max_length=64)
@@ -121,19 +122,23 @@ class Pods(PodSettings):
     head: PodSettings = PodSettings()
     """For Ray's head, which has no GPU."""
     calibrate: PodSettings = PodSettings()
-    """For Ray's workers, which hold the GPUs and run the model."""
+    """For the Ray workers that hold calibration's GPUs. The verify pods start from these too."""
     driver: PodSettings = PodSettings()
-    """For the pod that hands units to Ray's workers."""
+    """For the pod, with no GPU, that directs Ray's workers or judges stored measurements."""
     merge: PodSettings = PodSettings()
     """For the pod that writes the calibration artifacts."""
     quantize: PodSettings = PodSettings()
     """For the pods that write the checkpoint."""
+    verify: PodSettings = PodSettings()
+    """For the pods that hold verification's GPUs, on top of the settings of calibrate."""
 
     def for_role(self, role: Role) -> PodSettings:
         """The shared settings with the role's on top: maps merge, lists join, the rest replace."""
-        shared = self.model_dump(include=set(PodSettings.model_fields), exclude_none=True)
-        own = getattr(self, role).model_dump(exclude_none=True)
-        return PodSettings.model_validate(_overlay(shared, own))
+        settings = self.model_dump(include=set(PodSettings.model_fields), exclude_none=True)
+        # Both run the model, so what finds GPUs for one finds them for the other.
+        for layer in (Role.CALIBRATE, role) if role is Role.VERIFY else (role,):
+            settings = _overlay(settings, getattr(self, layer).model_dump(exclude_none=True))
+        return PodSettings.model_validate(settings)
 
 
 def _overlay(below: Any, above: Any) -> Any:

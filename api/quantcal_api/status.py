@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from quantcal_api.base import ApiModel
-from quantcal_api.outcome import PlanSummary
+from quantcal_api.outcome import Accuracy, PlanSummary
 from quantcal_api.progress import Progress
 
 
@@ -18,6 +18,7 @@ class Stage(StrEnum):
     CALIBRATE = "calibrate"
     MERGE = "merge"
     QUANTIZE = "quantize"
+    VERIFY = "verify"
 
 
 class Phase(StrEnum):
@@ -27,6 +28,7 @@ class Phase(StrEnum):
     CALIBRATING = "Calibrating"
     MERGING = "Merging"
     QUANTIZING = "Quantizing"
+    VERIFYING = "Verifying"
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
@@ -112,7 +114,7 @@ class Attempt(ApiModel):
     samples_before: int = 0
     """The samples that were done when it started."""
     provisioning_since: datetime | None = None
-    """Since when its Ray pods or its driver have been awaited, outside any queue."""
+    """Since when it may have held GPUs while its pods were awaited, outside any queue."""
 
 
 class Retry(ApiModel):
@@ -135,7 +137,9 @@ class Outputs(ApiModel):
     calibration: str
     """The URI of the calibration artifacts."""
     model: str | None = None
-    """The URI of the checkpoint."""
+    """The URI of the checkpoint, once it is published."""
+    report: str | None = None
+    """The URI of the report's page, which a rejected checkpoint has too."""
 
 
 class Status(ApiModel):
@@ -166,6 +170,8 @@ class Status(ApiModel):
     """The default image when the plan was made. The job keeps it through an upgrade."""
     outputs: Outputs | None = None
     """Results that have been written."""
+    accuracy: Accuracy | None = None
+    """How close the checkpoint is to its source, whether or not it passed."""
     failure: JobFailure | None = None
     """Why the job failed."""
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from quantcal_api.pods import Role
 from quantcal_api.progress import PROGRESS_PATH, Progress
-from quantcal_api.status import Status
+from quantcal_api.status import Phase, Status
 from quantcal_operator.children.identity import UID_LABEL, Manifest, Owner
 from quantcal_operator.children.stage_job import PROGRESS_PORT
 from quantcal_operator.decide.report import PROGRESS_SECONDS
@@ -83,6 +83,8 @@ class Survey:
         return warnings
 
     def _progress(self, seen: Observed) -> Progress | None:
+        if seen.status.phase is not Phase.CALIBRATING:
+            return None
         # Each write of the status wakes another pass, which must not lead to a further write.
         shown = seen.status.progress
         if shown and (seen.now - shown.update_time).total_seconds() < PROGRESS_SECONDS:

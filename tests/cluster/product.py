@@ -98,13 +98,13 @@ class Job:
     def stage(self, name):
         return next((each for each in self.status().get("stages", []) if each["name"] == name), {})
 
-    def gpu_pods(self):
+    def gpu_pods(self, role="calibrate"):
         """Ray's workers that have a node and are not on their way out."""
-        placed = (pod for pod in self.children("pods", "calibrate") if "nodeName" in pod["spec"])
+        placed = (pod for pod in self.children("pods", role) if "nodeName" in pod["spec"])
         return [pod for pod in placed if "deletionTimestamp" not in pod["metadata"]]
 
-    def wait_until_gpus_are_free(self):
-        self.cluster.wait_until(lambda: not self.gpu_pods(), "the GPU pods to go", timeout=30)
+    def wait_until_gpus_are_free(self, role="calibrate"):
+        self.cluster.wait_until(lambda: not self.gpu_pods(role), "the GPU pods to go", timeout=30)
 
     def running_pod(self, role):
         def find():

@@ -62,6 +62,16 @@ def refusal(cluster, name, spec):
         ({"quantization": FP8 | {"kvCache": {"k": "dynamic"}}}, "needs the angelslim format"),
         ({"quantization": {"scheme": "w4a8", "groupSize": 64}}, "only a groupSize of 128"),
         ({"quantization": FP8 | {"groupSize": 128}}, "only to 4-bit schemes"),
+        ({"verification": {"tensorParallel": 12}}, "verification.tensorParallel above gpusPerNode"),
+        (
+            {
+                "verification": {"tensorParallel": 16},
+                "parallelism": {"placementStrategy": "STRICT_PACK"},
+            },
+            "rules out STRICT_PACK",
+        ),
+        ({"verification": {"dataset": {"uri": "held-out.jsonl"}}}, "a local path"),
+        ({"verification": {"maxKl": -1}}, "should be greater than or equal to 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -94,6 +104,14 @@ def test_a_job_with_stored_statistics_needs_no_dataset(cluster):
     assert dry_run(cluster, "good", MINIMAL | FROM | {"dataset": None}).returncode == 0
 
 
+def test_a_checkpoint_may_span_whole_hosts_and_take_any_engine_argument(cluster, namespace):
+    verification = {"tensorParallel": 16, "args": {"compilation_config": {"mode": 0}}}
+    Job(cluster, namespace, "wide", MINIMAL | {"quantization": FP8, "verification": verification})
+
+    stored = cluster.get("calibrationjob", "wide", namespace)["spec"]["verification"]
+    assert verification.items() <= stored.items()
+
+
 def test_a_name_too_long_for_a_label_is_refused(cluster):
     assert "at most 63 characters" in refusal(cluster, "a" * 64, MINIMAL)
 
@@ -103,6 +121,7 @@ def test_a_new_job_has_its_defaults_and_reads_as_not_yet_seen(cluster, namespace
 
     spec = cluster.get("calibrationjob", "new", namespace)["spec"]
     assert (spec["dataset"]["samples"], spec["parallelism"]["gpusPerNode"]) == (512, 8)
+    assert spec["verification"]["enabled"] is True
     assert job.status() == {"observedGeneration": -1, "phase": "Pending", "gpus": 0}
     columns, row = map(str.split, job.kubectl("get").stdout.splitlines())
     assert columns == ["NAME", "PHASE", "REASON", "PROGRESS", "GPUS", "AGE"]
@@ -117,6 +136,7 @@ def test_what_a_job_computes_cannot_be_edited_but_how_it_runs_can(cluster, names
         ("dataset", {"samples": 8}),
         ("engine", {"args": {"block_size": 32}}),
         ("quantization", FP8),
+        ("verification", {"maxKl": 1}),
     ]:
         assert f"{field} cannot be changed" in job.edit(check=False, **{field: value}).stderr
     job.edit(suspend=True, backoffLimit=9, activeDeadlineSeconds=60, pods={"image": "other"})

@@ -1,1 +1,1 @@
-"""The manifests of what a job owns: a batch Job for each stage, and a RayCluster."""
+"""The manifests of what a job owns: a batch Job for each stage, and a RayCluster for some."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Final
+from functools import cached_property
 
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.pods import Role
@@ -18,16 +18,7 @@ from quantcal_operator.children.identity import (
     Owner,
     attempt_label,
 )
-
-ROLES: Final = {
-    Stage.PREPARE: Role.PREPARE,
-    Stage.CALIBRATE: Role.DRIVER,
-    Stage.MERGE: Role.MERGE,
-    Stage.QUANTIZE: Role.QUANTIZE,
-}
-"""The role of the pods of each stage's Job."""
-
-RAY_ROLES: Final = (Role.HEAD, Role.CALIBRATE)
+from quantcal_operator.children.shape import Shape, shape_of
 
 
 @dataclass(frozen=True)
@@ -44,22 +35,27 @@ class Blueprint:
     def attempt_label(self) -> str:
         return attempt_label(self.stage, self.attempt)
 
-    @property
+    @cached_property
+    def shape(self) -> Shape:
+        return shape_of(self.stage, self.spec, self.plan)
+
+    @cached_property
     def settings_hash(self) -> str:
         """Changes with whatever can be edited about the stage's pods, and with nothing else."""
-        on_ray = self.stage is Stage.CALIBRATE
         settings = [
             {
                 "image": self.default_image,
                 **self.spec.pods.for_role(role).model_dump(exclude_defaults=True),
                 "queue": self.queue_labels(role),
-                "rdma": role is Role.CALIBRATE and self.spec.pods.rdma,
+                "rdma": role is self.shape.workers and self.spec.pods.rdma,
             }
-            for role in (ROLES[self.stage], *(RAY_ROLES if on_ray else ()))
+            for role in self.shape.roles
         ]
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
     def queue_labels(self, role: Role) -> dict[str, str]:
+        if role is Role.DRIVER and self.shape.workers:
+            return {}  # While it waited its turn, the GPUs would already be held.
         return queues.queue_labels(self.job_labels, self.spec, role)
 
     def child_name(self, suffix: str) -> str:

@@ -5,15 +5,16 @@ from typing import Final
 from quantcal_api.pods import Role
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import ROLE_LABEL, UID_LABEL, Manifest
+from quantcal_operator.children.shape import RAY_ROLES
 from quantcal_operator.children.stage_job import PROGRESS_PORT
 
 _OPERATOR_LABELS: Final = {"app.kubernetes.io/name": "quantcal"}
 
 
 def network_policy(blueprint: Blueprint, operator_namespace: str) -> Manifest:
-    """One for all attempts. Egress is left open: storage and the Hub can be anywhere."""
+    """One for all stages and attempts. Egress is left open: storage and the Hub can be anywhere."""
     owner = blueprint.owner
-    roles = [Role.HEAD.value, Role.CALIBRATE.value, Role.DRIVER.value]
+    roles = [role.value for role in (*RAY_ROLES, Role.DRIVER)]
     ray_pods = {
         "matchLabels": {UID_LABEL: owner.uid},
         "matchExpressions": [{"key": ROLE_LABEL, "operator": "In", "values": roles}],

@@ -26,8 +26,6 @@ _PREFIXES: Final = (
 
 def queue_labels(job_labels: Mapping[str, str], spec: Spec, role: Role) -> dict[str, str]:
     """For the Job or the RayCluster whose pods have this role."""
-    if role is Role.DRIVER:
-        return {}  # While it waited its turn, the GPUs would already be held.
     labels = {**job_labels, **spec.pods.for_role(role).labels}
     return {name: value for name, value in labels.items() if name.startswith(_PREFIXES)}
 

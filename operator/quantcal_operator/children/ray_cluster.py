@@ -1,4 +1,4 @@
-"""The RayCluster that holds a job's GPUs while it calibrates."""
+"""The RayCluster that holds a job's GPUs while it calibrates, or verifies across hosts."""
 
 import json
 from typing import Final
@@ -6,6 +6,7 @@ from typing import Final
 from quantcal_api.job import GROUP
 from quantcal_api.locations import REPLICA_LABEL
 from quantcal_api.pods import Role
+from quantcal_api.status import Stage
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
 from quantcal_operator.children.pod import (
@@ -17,9 +18,11 @@ from quantcal_operator.children.pod import (
     pod_template,
 )
 from quantcal_operator.children.resources import gpus
+from quantcal_operator.children.shape import parallelism_of
 from quantcal_operator.children.volumes import HOME, annotation_as_file
 
-_SUFFIX: Final = "ray"
+_SUFFIXES: Final = {Stage.CALIBRATE: "ray", Stage.VERIFY: "vray"}
+"""Distinct, since KubeRay names the token's Secret after the cluster. Short, to fit its limit."""
 _OLDEST_RAY: Final = "2.61.0"
 """KubeRay allows a token only if it is told of a Ray that has them."""
 _GCS_PORT: Final = 6379
@@ -56,13 +59,13 @@ _QUICK_EXIT: Final = {"terminationGracePeriodSeconds": 5}
 
 
 def ray_address(blueprint: Blueprint) -> str:
-    return f"{blueprint.child_name(_SUFFIX)}-head-svc:{_GCS_PORT}"
+    return f"{_name(blueprint)}-head-svc:{_GCS_PORT}"
 
 
 def node_variables(blueprint: Blueprint) -> dict[str, Manifest]:
     """What a pod needs to join. Set here, since KubeRay would let a user's values stand."""
     # KubeRay makes this Secret, so the operator never sees the token.
-    token = {"name": blueprint.child_name(_SUFFIX), "key": "auth_token"}
+    token = {"name": _name(blueprint), "key": "auth_token"}
     return {
         NODE_IP_VARIABLE: POD_IP,
         "RAY_AUTH_MODE": {"value": "token"},
@@ -71,17 +74,23 @@ def node_variables(blueprint: Blueprint) -> dict[str, Manifest]:
 
 
 def ray_cluster(blueprint: Blueprint) -> Manifest:
+    role = blueprint.shape.workers
+    assert role is not None
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
-        "metadata": blueprint.metadata(_SUFFIX, Role.CALIBRATE),
+        "metadata": blueprint.metadata(_SUFFIXES[blueprint.stage], role),
         "spec": {
             "authOptions": {"mode": "token"},
             "rayVersion": _OLDEST_RAY,
             "headGroupSpec": _head(blueprint),
-            "workerGroupSpecs": [_workers(blueprint)],
+            "workerGroupSpecs": [_workers(blueprint, role)],
         },
     }
+
+
+def _name(blueprint: Blueprint) -> str:
+    return blueprint.child_name(_SUFFIXES[blueprint.stage])
 
 
 def _head(blueprint: Blueprint) -> Manifest:
@@ -106,8 +115,8 @@ def _head(blueprint: Blueprint) -> Manifest:
     }
 
 
-def _workers(blueprint: Blueprint) -> Manifest:
-    parallelism = blueprint.spec.parallelism
+def _workers(blueprint: Blueprint, role: Role) -> Manifest:
+    parallelism = parallelism_of(blueprint.spec, role)
     rdma = {"securityContext": ABLE_TO_PIN_MEMORY} if blueprint.spec.pods.rdma else {}
     env = node_variables(blueprint) | RIDE_OUT_STORAGE | _WORKER_VARIABLES
     extras = Extras(pod=_QUICK_EXIT, container=_PROBES | rdma, env=env)
@@ -121,9 +130,9 @@ def _workers(blueprint: Blueprint) -> Manifest:
             **_START_PARAMS,
             # One for each tensor-parallel rank, so that placement is the same with no GPUs.
             "num-cpus": str(parallelism.gpus_per_host),
-            "num-gpus": str(gpus(blueprint.spec, Role.CALIBRATE)),
+            "num-gpus": str(gpus(blueprint.spec, role)),
         },
-        "template": _ray_pod(blueprint, Role.CALIBRATE, extras),
+        "template": _ray_pod(blueprint, role, extras),
     }
 
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from quantcal_api.job import GROUP, KIND, VERSION
 from quantcal_api.status import Stage
-from quantcal_operator.children.blueprint import ROLES, Blueprint
+from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
 from quantcal_operator.children.pod import RIDE_OUT_STORAGE, Extras, pod_template
 from quantcal_operator.children.ray_cluster import node_variables, ray_address
@@ -33,7 +33,7 @@ _NO_RETRIES: Final = {
 
 
 def stage_job(blueprint: Blueprint) -> Manifest:
-    role = ROLES[blueprint.stage]
+    role = blueprint.shape.job
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -59,7 +59,9 @@ def _extras(blueprint: Blueprint) -> Extras:
     # `prepare` is the first to meet a misspelt endpoint, and should say so at once.
     env: dict[str, Manifest] = {} if stage is Stage.PREPARE else {**RIDE_OUT_STORAGE}
     if stage is Stage.CALIBRATE:
-        args += ["--ray-address", ray_address(blueprint), "--progress-port", str(PROGRESS_PORT)]
+        args += ["--progress-port", str(PROGRESS_PORT)]
+    if blueprint.shape.workers:
+        args += ["--ray-address", ray_address(blueprint)]
         # The time that KubeRay has to replace lost workers, once no rank is left to work.
         args += ["--wait-for-nodes", "600"]
         env |= node_variables(blueprint)

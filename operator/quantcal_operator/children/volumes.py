@@ -61,6 +61,8 @@ def claim_mounts(spec: Spec, role: Role) -> list[Mount]:
 
 def _named_claims(spec: Spec, role: Role) -> list[Claim]:
     inputs = [spec.model.uri, spec.calibration.from_ or (spec.dataset and spec.dataset.uri)]
+    if role is Role.PREPARE and spec.verifies:
+        inputs.append(spec.verification.dataset.uri)
     outputs = [spec.output.uri, spec.output.calibration_uri, spec.output.model_uri]
     claims = [
         # Unvalidated, so that a misspelt name ends as the scheduler's "not found" in the status.

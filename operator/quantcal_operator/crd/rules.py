@@ -75,6 +75,14 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
     ],
     spec.Spec: [
         Rule(
+            "!has(self.verification.tensorParallel)"
+            " || self.verification.tensorParallel <= self.parallelism.gpusPerNode"
+            " || (self.verification.tensorParallel % self.parallelism.gpusPerNode == 0"
+            " && self.parallelism.placementStrategy != 'STRICT_PACK')",
+            "a verification.tensorParallel above gpusPerNode must be a multiple of it, and "
+            "rules out STRICT_PACK",
+        ),
+        Rule(
             "has(self.dataset) || has(self.calibration.from)",
             "dataset is required, unless there is calibration.from",
         ),
@@ -129,6 +137,7 @@ _CLUSTER_ONLY: dict[type[ApiModel], list[Rule]] = {
     spec.Model: [_not_local("uri")],
     spec.Dataset: [_not_local("uri")],
     spec.Calibration: [_not_local("from")],
+    spec.HeldOut: [_not_local("uri")],
     spec.Output: [_not_local("uri"), _not_local("calibrationUri"), _not_local("modelUri")],
     spec.Spec: [
         _immutable(field.alias or to_camel(name))

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Final
 
 from quantcal_api.status import Phase, Reason, Stage
-from quantcal_operator.children.blueprint import ROLES, Blueprint
+from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
 from quantcal_operator.children.stage_job import stage_job
 from quantcal_operator.decide.diagnosis import Why, culprit, why_job_failed, why_waiting
@@ -19,12 +19,16 @@ PHASES: Final = {
     Stage.CALIBRATE: Phase.CALIBRATING,
     Stage.MERGE: Phase.MERGING,
     Stage.QUANTIZE: Phase.QUANTIZING,
+    Stage.VERIFY: Phase.VERIFYING,
 }
+WAITING_PHASES: Final = PHASES | {Stage.CALIBRATE: Phase.PROVISIONING}
+"""While a stage has no Job."""
+
 _LAST_WORD: Final = timedelta(seconds=30)
 
 
 def judge_batch(seen: Observed, blueprint: Blueprint) -> Verdict:
-    phase, pods = PHASES[blueprint.stage], seen.pods_of(ROLES[blueprint.stage])
+    phase, pods = PHASES[blueprint.stage], seen.pods_of(blueprint.shape.job)
     if not seen.jobs:
         return to_create(phase, stage_job(blueprint))
     (job,) = seen.jobs

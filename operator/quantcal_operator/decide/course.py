@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from quantcal_api.pods import Role
 from quantcal_api.spec import Spec
 from quantcal_api.status import JobFailure, Phase, Reason, Stage, Status
 from quantcal_operator.children.blueprint import Blueprint
+from quantcal_operator.children.shape import ENGINE_ROLES, Shape
 from quantcal_operator.decide import ledger, limits
-from quantcal_operator.decide.batch_attempt import PHASES, interrupted, judge_batch
+from quantcal_operator.decide.batch_attempt import WAITING_PHASES, interrupted, judge_batch
 from quantcal_operator.decide.diagnosis import Why
 from quantcal_operator.decide.installation import Installation
 from quantcal_operator.decide.ray_attempt import judge_ray
@@ -49,13 +49,13 @@ def set_course(seen: Observed, spec: Spec, installation: Installation) -> Course
             status = ledger.end_attempt(status, verdict, seen.now)
             ran_with = next(iter(seen.workloads), blueprint).settings_hash
             if failure := limits.failure_after(verdict, status, spec, ran_with):
-                return failed(status, failure)
+                return failed(ledger.note_outputs(status, spec, failure.cause), failure)
     if spec.suspend:
         resume = Why(Reason.SUSPENDED, "Set spec.suspend to false to go on")
         return _stop(status.changed(start_time=None), Phase.SUSPENDED, resume)
 
     going = verdict if isinstance(verdict, Going) else _between_attempts(status, stage)
-    status = _with_clocks(status, going, seen)
+    status = _with_clocks(status, going, seen, blueprint.shape)
     if failure := limits.overdue(going, status, spec, blueprint.settings_hash, seen.now):
         return failed(status, failure)
     return Course(status, going)
@@ -74,7 +74,7 @@ def _forbidden(objection: str | None) -> JobFailure | None:
 
 
 def _judge(seen: Observed, blueprint: Blueprint, installation: Installation) -> Verdict:
-    if blueprint.stage is Stage.CALIBRATE:
+    if blueprint.shape.workers:
         verdict = judge_ray(seen, blueprint, installation.namespace)
     else:
         verdict = judge_batch(seen, blueprint)
@@ -86,18 +86,18 @@ def _judge(seen: Observed, blueprint: Blueprint, installation: Installation) -> 
 
 def _between_attempts(status: Status, stage: Stage) -> Going:
     assert status.retry is not None
-    phase = Phase.PROVISIONING if stage is Stage.CALIBRATE else PHASES[stage]
-    return Going(phase, Why(status.retry.reason, status.retry.message))
+    return Going(WAITING_PHASES[stage], Why(status.retry.reason, status.retry.message))
 
 
-def _with_clocks(status: Status, going: Going, seen: Observed) -> Status:
+def _with_clocks(status: Status, going: Going, seen: Observed, shape: Shape) -> Status:
     """Provisioning is the time in which GPUs may be held while nothing uses them."""
     status = status.changed(start_time=status.start_time or seen.now)
     if (attempt := status.attempt) is None:
         return status
-    admitted = any(not cluster.suspended for cluster in seen.clusters)
+    holding = any(pod.placed and pod.is_live for pod in seen.pods_of(*ENGINE_ROLES))
+    # A lone pod holds nothing until it has a node.
+    admitted = any(not each.suspended for each in seen.clusters) if shape.workers else holding
     # A queue may also hold back the driver, or some of the workers, while the rest sit idle.
-    holding = any(pod.placed and pod.is_live for pod in seen.pods_of(Role.CALIBRATE))
     counted = admitted and not going.running and (holding or going.why.reason != Reason.QUEUED)
     since = (attempt.provisioning_since or seen.now) if counted else None
     return status.changed(attempt=attempt.changed(provisioning_since=since))

@@ -3,10 +3,10 @@
 from datetime import datetime, timedelta
 from typing import Final
 
-from quantcal_api.locations import model_uri, statistics_uri
-from quantcal_api.outcome import Cause
+from quantcal_api.locations import model_uri, report_uri, statistics_uri
+from quantcal_api.outcome import Cause, ExitCode
 from quantcal_api.spec import Spec
-from quantcal_api.status import Attempt, Outputs, Reason, Retry, Stage, StageStatus, Status
+from quantcal_api.status import Attempt, Outputs, Phase, Reason, Retry, Stage, StageStatus, Status
 from quantcal_operator.children.identity import attempt_label
 from quantcal_operator.decide.verdict import Blame, Ended
 from quantcal_operator.observed import Observed
@@ -18,12 +18,23 @@ _FREE_FRUITLESS_ATTEMPTS: Final = 3
 _PAUSE_SECONDS: Final = 2
 """After an interruption, so that it is on record before anything new is created."""
 
+_REJECTIONS: Final = [cause for cause in Cause if cause.exit_code is ExitCode.REJECTED]
+
+
+def _stages_of(spec: Spec) -> list[Stage]:
+    wanted = {
+        Stage.CALIBRATE: not spec.calibration.from_,
+        Stage.MERGE: not spec.calibration.from_,
+        Stage.QUANTIZE: spec.quantization is not None,
+        Stage.VERIFY: spec.verifies,
+    }
+    return [stage for stage in Stage if wanted.get(stage, True)]
+
 
 def next_stage(status: Status, spec: Spec) -> Stage | None:
-    stages = [stage for stage in Stage if stage is not Stage.QUANTIZE or spec.quantization]
-    if spec.calibration.from_:
-        stages = [stage for stage in stages if stage not in (Stage.CALIBRATE, Stage.MERGE)]
-    return next((stage for stage in stages if stage not in status.completed_stages), None)
+    if status.phase is Phase.SUCCEEDED:
+        return None  # Even if an upgrade has added a stage since.
+    return next((stage for stage in _stages_of(spec) if stage not in status.completed_stages), None)
 
 
 def running_attempt(status: Status) -> str | None:
@@ -76,19 +87,23 @@ def note_finished(seen: Observed, status: Status, spec: Spec) -> Status:
     if (plan := status.plan or seen.of_attempt(attempt).plan_left) is None:
         return status
     status = change_stage(status, completion_time=seen.now).changed(attempt=None, plan=plan)
-    match status.stages[-1].name:
-        case Stage.PREPARE if spec.calibration.from_:
-            return status.changed(outputs=Outputs(calibration=statistics_uri(spec)))
-        case Stage.PREPARE if plan.calibrated:
-            stored = StageStatus(
-                name=Stage.CALIBRATE, start_time=seen.now, completion_time=seen.now
-            )
-            return status.changed(stages=[*status.stages, stored])
-        case Stage.MERGE:
-            return status.changed(outputs=Outputs(calibration=statistics_uri(spec)))
-        case Stage.QUANTIZE if status.outputs:
-            return status.changed(outputs=status.outputs.changed(model=model_uri(spec.output)))
-    return status
+    if plan.calibrated and next_stage(status, spec) is Stage.CALIBRATE:
+        stored = StageStatus(name=Stage.CALIBRATE, start_time=seen.now, completion_time=seen.now)
+        status = status.changed(stages=[*status.stages, stored])
+    return note_outputs(status, spec)
+
+
+def note_outputs(status: Status, spec: Spec, failed_for: str | None = None) -> Status:
+    """The last stage writes the report, and publishes the checkpoint unless it rejects it."""
+    if (Stage.PREPARE if spec.calibration.from_ else Stage.MERGE) not in status.completed_stages:
+        return status
+    done = next_stage(status, spec) is None
+    outputs = Outputs(
+        calibration=statistics_uri(spec),
+        model=model_uri(spec.output) if done and spec.quantization else None,
+        report=report_uri(spec.output) if done or failed_for in _REJECTIONS else None,
+    )
+    return status.changed(outputs=outputs)
 
 
 def change_stage(status: Status, **fields: object) -> Status:

@@ -5,10 +5,11 @@ from datetime import datetime, timedelta
 from typing import Final, NamedTuple
 
 from quantcal_api.outcome import Cause
+from quantcal_api.pods import Role
 from quantcal_api.spec import Spec
 from quantcal_api.status import JobFailure, Phase, Reason, Status
-from quantcal_operator.children.blueprint import RAY_ROLES
-from quantcal_operator.children.identity import ATTEMPT_LABEL, Manifest
+from quantcal_operator.children.identity import ATTEMPT_LABEL, ROLE_LABEL, Manifest
+from quantcal_operator.children.shape import ENGINE_ROLES, RAY_ROLES
 from quantcal_operator.decide import ledger, limits
 from quantcal_operator.decide.course import Course, failed, set_course
 from quantcal_operator.decide.diagnosis import Why
@@ -84,16 +85,22 @@ def _once_the_way_is_clear(seen: Observed, going: Going) -> Going:
     child = going.create[-1]
     attempt = child["metadata"]["labels"][ATTEMPT_LABEL]
     in_the_way = [f"RayCluster {each.name}" for each in seen.clusters if each.attempt != attempt]
-    if child["kind"] == "RayCluster":
-        pods = seen.pods_of(*RAY_ROLES)
-    else:
-        # Those of a deleted Job of the same name would be mistaken for the new one's.
-        pods = [pod for pod in seen.pods if pod.attempt == attempt and pod.role not in RAY_ROLES]
+    roles = _roles_in(child)
+    # Those of a deleted child of the same name would be mistaken for the new one's.
+    pods = seen.of_attempt(attempt).pods_of(*roles)
+    if any(role in ENGINE_ROLES for role in roles):
+        pods += [pod for pod in seen.pods_of(*RAY_ROLES) if pod.is_live]
     # A pod that outstays its grace period is on a dead node, and may never go.
     in_the_way += [f"pod {pod.name}" for pod in pods if (pod.gone_by or seen.now) >= seen.now]
     if not in_the_way:
         return going
     return replace(going, why=Why(Reason.STARTING, f"Waiting for {in_the_way[0]} to go"), create=())
+
+
+def _roles_in(child: Manifest) -> tuple[Role, ...]:
+    if child["kind"] == "RayCluster":
+        return RAY_ROLES
+    return (Role(child["spec"]["template"]["metadata"]["labels"][ROLE_LABEL]),)
 
 
 def _not_yet_deleted(*children: Workload) -> tuple[Workload, ...]:

@@ -43,7 +43,8 @@ def report(status: Status, phase: Phase, why: Why, generation: int, now: datetim
 
 
 def with_figures(status: Status, seen: Observed) -> Status:
-    status = status.changed(gpus=sum(pod.gpus for pod in seen.pods))
+    gpus = sum(pod.gpus for pod in seen.pods)
+    status = status.changed(gpus=gpus, accuracy=seen.accuracy_left or status.accuracy)
     if status.plan is None or not status.plan.samples:
         return status
     total, shown = status.plan.samples, status.progress

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Self
 
-from quantcal_api.outcome import PlanSummary
+from quantcal_api.outcome import Accuracy, Outcome, PlanSummary
 from quantcal_api.pods import Role
 from quantcal_api.progress import Progress
 from quantcal_api.status import Status
@@ -48,6 +48,13 @@ class Observed:
 
     @property
     def plan_left(self) -> PlanSummary | None:
-        """By a pod of `prepare`, as its termination message."""
-        outcomes = (pod.exit.outcome for pod in self.pods_of(Role.PREPARE) if pod.exit)
-        return next((each.plan for each in outcomes if each and each.plan), None)
+        return next((each.plan for each in self._outcomes(Role.PREPARE) if each.plan), None)
+
+    @property
+    def accuracy_left(self) -> Accuracy | None:
+        outcomes = reversed(self._outcomes(Role.VERIFY, Role.DRIVER))
+        return next((each.accuracy for each in outcomes if each.accuracy), None)
+
+    def _outcomes(self, *roles: Role) -> list[Outcome]:
+        """What these pods left as their termination messages."""
+        return [pod.exit.outcome for pod in self.pods_of(*roles) if pod.exit and pod.exit.outcome]

@@ -33,7 +33,7 @@ class Exit:
 
     @property
     def is_final(self) -> bool:
-        return self.code == ExitCode.FINAL
+        return self.code in (ExitCode.FINAL, ExitCode.REJECTED)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def inputs(tmp_path_factory):
     write_tiny_model(folder / "tiny", "qwen3")
     write_tiny_model(folder / "wide", "llama", num_attention_heads=16, head_dim=8)
     write_token_rows(folder / "rows.jsonl", LENGTHS)
+    write_token_rows(folder / "held-out.jsonl", LENGTHS[:4], seed=1)
     (folder / "malformed.jsonl").write_text('{"input_ids": [5, 6]}\n{"input_ids": [5,\n')
     for file in folder.rglob("*.safetensors"):
         file.chmod(0o644)  # Pods read these as another user.
@@ -47,6 +48,8 @@ def spec_in(cluster, bucket, tmp_path_factory):
         return lambda name, **fields: {
             "model": {"uri": f"{bucket}/tiny"},
             "dataset": {"uri": f"{bucket}/rows.jsonl", "samples": len(LENGTHS)},
+            # It takes a minute, so only the jobs that are about it turn it on.
+            "verification": {"enabled": False},
             "output": {"uri": f"{bucket}/out/{name}"},
             "storage": {"secretName": "s3", "endpoint": cluster.s3.endpoint},
             "pods": PODS,

@@ -1,6 +1,7 @@
 """Whole runs with real vLLM: one undisturbed, and one in which everything is killed once."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from tests.cluster.product import (
     HOME_NAMESPACE,
     Job,
     document,
+    gpus_of,
     job_chart,
     operator_metrics,
     operator_pods,
@@ -28,11 +30,13 @@ SPEC = {
 
 
 @pytest.fixture(scope="module")
-def undisturbed(cluster, spec_in, tmp_path_factory):
+def undisturbed(cluster, spec_in, bucket, tmp_path_factory):
     """A job that Helm installed and waited for, with what was seen meanwhile."""
     folder = tmp_path_factory.mktemp("undisturbed")
     with cluster.namespace() as namespace, ThreadPoolExecutor() as background:
-        spec, job = spec_in(namespace)("3.tiny", **SPEC), Job(cluster, namespace, "3.tiny")
+        verification = {"dataset": {"uri": f"{bucket}/held-out.jsonl", "samples": 4}}
+        spec = spec_in(namespace)("3.tiny", verification=verification, **SPEC)
+        job = Job(cluster, namespace, "3.tiny")
         chart = job_chart(folder / "chart", job.name, spec)
         install = ["install", "tiny", chart, f"--namespace={namespace}", "--wait", "--timeout=9m"]
         helm = background.submit(cluster.helm, *install)
@@ -55,6 +59,7 @@ def undisturbed(cluster, spec_in, tmp_path_factory):
             helm_waited=helm_waited,
             merged_with_gpus=merged_with_gpus,
             output=download(cluster, status, folder),
+            report=report_at(cluster, spec["output"]["uri"], folder),
         )
 
 
@@ -65,9 +70,14 @@ def has_ended(job, role):
 
 
 def download(cluster, status, folder):
-    return {
-        name: cluster.s3.download(uri, folder / name) for name, uri in status["outputs"].items()
-    }
+    """The report is left out: it tells how long the run took."""
+    uris = status["outputs"]
+    return {n: cluster.s3.download(uris[n], folder / n) for n in ("calibration", "model")}
+
+
+def report_at(cluster, output, folder):
+    file = cluster.s3.download(f"{output}/report.json", folder / "report.json")
+    return json.loads(file.read_text())
 
 
 def contents(output):
@@ -86,8 +96,8 @@ def test_helm_waits_while_the_job_runs_and_returns_when_it_has_succeeded(undistu
 
 def test_a_job_goes_from_apply_to_a_checkpoint_in_object_storage(undisturbed, bucket):
     status, output = undisturbed.status, undisturbed.output
-    phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Succeeded"]
-    assert undisturbed.events == phases
+    phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Verifying"]
+    assert undisturbed.events == [*phases, "Succeeded"]
     assert (undisturbed.workers, undisturbed.merged_with_gpus) == (2, False)
     assert (status["plan"]["samples"], status["plan"]["tokens"]) == (len(LENGTHS), sum(LENGTHS))
     assert status["plan"]["units"] > 2
@@ -106,6 +116,19 @@ def test_a_job_goes_from_apply_to_a_checkpoint_in_object_storage(undisturbed, bu
             types |= {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
     assert types["model.layers.1.mlp.down_proj.weight"] == "F8_E4M3"
     assert "model.layers.1.self_attn.k_scale" in types
+
+
+def test_the_checkpoint_was_measured_and_kubectl_shows_its_kl(cluster, undisturbed, bucket):
+    job, report, status = undisturbed.job, undisturbed.report, undisturbed.status
+    assert report["passed"] is True
+    assert status["accuracy"]["kl"] > 0
+    for figure in ("kl", "perplexity", "basePerplexity"):
+        assert status["accuracy"][figure] == pytest.approx(report[figure])
+    assert status["outputs"]["report"] == f"{bucket}/out/3.tiny/report.html"
+    assert "report.html" in cluster.s3.list(f"{bucket}/out/3.tiny")
+
+    columns, row = map(str.split, job.kubectl("get", "--output=wide").stdout.splitlines())
+    assert float(row[columns.index("KL")]) == pytest.approx(report["kl"])
 
 
 def test_the_operator_logs_json_serves_metrics_and_no_one_shows_a_credential(cluster, undisturbed):
@@ -145,9 +168,67 @@ def test_applying_again_does_nothing_and_after_a_delete_starts_no_gpu_pod(cluste
     cluster.apply(document(job.name, undisturbed.spec | {"cleanupAfterSeconds": 0}), namespace)
     job.wait_for("Succeeded")
 
-    assert job.events() == ["Preparing", "Merging", "Quantizing", "Succeeded"]
+    assert job.events() == ["Preparing", "Merging", "Quantizing", "Verifying", "Succeeded"]
+    assert job.status()["plan"]["measured"] is True
     cluster.wait_until(lambda: not job.children("jobs,pods"), "the children to be cleaned up")
     assert job.status()["phase"] == "Succeeded"
+
+
+def test_a_failed_gate_stalls_the_job_with_no_retry_and_withdraws_the_checkpoint(
+    cluster, submit, undisturbed, tmp_path
+):
+    kl, output = undisturbed.status["accuracy"]["kl"], undisturbed.spec["output"]["uri"]
+    limit = float(f"{kl / 4:.1g}")
+    job = submit(
+        "strict",
+        verification=undisturbed.spec["verification"] | {"maxKl": limit},
+        output={"uri": output, "overwrite": True},
+        backoffLimit=3,
+        **SPEC,
+    )
+
+    message = job.wait_for("Failed", "KlTooHigh")["message"]
+
+    job.kubectl("wait", "--for=condition=Stalled", "--timeout=5s")
+    numbers = [float(each) for each in re.findall(r"\d[\d.]*e-\d+|\d+\.\d+", message)]
+    assert pytest.approx(kl, rel=0.05) in numbers, message
+    assert pytest.approx(limit) in numbers, message
+    assert job.events() == ["Preparing", "Merging", "Quantizing", "Verifying", "KlTooHigh"]
+    assert (job.stage("verify")["attempts"], job.children("pods", "verify")) == (1, [])
+    status = job.status()
+    assert status["accuracy"] == undisturbed.status["accuracy"]
+    assert status["outputs"].keys() == {"calibration", "report"}
+    assert report_at(cluster, output, tmp_path)["passed"] is False
+    kept = cluster.s3.list(f"{output}/model")
+    assert "config.json" not in kept
+    assert any(name.endswith(".safetensors") for name in kept)
+
+
+def test_a_verification_that_spans_hosts_gets_its_own_ray_cluster_and_frees_it(
+    cluster, submit, bucket, undisturbed
+):
+    """It stops before an engine loads. The nodes' GPUs are not real, and on CPUs the ranks of
+    vLLM need a /dev/shm in common."""
+    job = submit(
+        "spanning",
+        calibration={"from": undisturbed.status["outputs"]["calibration"]},
+        quantization=FP8,
+        parallelism={"dataParallel": 3, "tensorParallel": 2, "gpusPerNode": 1},
+        verification=undisturbed.spec["verification"],
+    )
+    job.wait_for("Verifying")
+
+    driver = job.running_pod("driver")
+    (ray,) = job.children("rayclusters")
+    assert f"{ray['metadata']['name']}-head-svc:6379" in driver["spec"]["containers"][0]["args"]
+    assert [gpus_of(pod) for pod in (driver, *job.gpu_pods("verify"))] == [0, 1, 1]
+    assert (job.status()["gpus"], len(job.children("networkpolicies"))) == (2, 1)
+
+    job.edit(suspend=True)
+    job.wait_until_gpus_are_free("verify")
+    job.wait_for("Suspended")
+    assert job.children("rayclusters") == []
+    assert "config.json" not in cluster.s3.list(f"{bucket}/out/spanning/model")
 
 
 def test_another_scheme_is_written_from_the_stored_statistics(

@@ -30,6 +30,21 @@ def test_a_role_merges_maps_joins_lists_and_replaces_the_rest():
     assert pods.for_role(Role.HEAD).image == "shared"
 
 
+def test_verify_starts_from_the_settings_of_calibrate_and_no_other_role_does():
+    pods = Pods.model_validate(
+        {
+            "nodeSelector": {"zone": "a"},
+            "calibrate": {"nodeSelector": {"pool": "h100"}, "runtimeClassName": "nvidia"},
+            "verify": {"nodeSelector": {"pool": "h200"}},
+        }
+    )
+
+    assert pods.for_role(Role.VERIFY).node_selector == {"zone": "a", "pool": "h200"}
+    assert pods.for_role(Role.CALIBRATE).node_selector == {"zone": "a", "pool": "h100"}
+    on_gpus = [role for role in Role if pods.for_role(role).runtime_class_name]
+    assert on_gpus == [Role.CALIBRATE, Role.VERIFY]
+
+
 @pytest.mark.parametrize(
     "sources", [{}, {"value": "", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}]
 )

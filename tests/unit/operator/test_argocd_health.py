@@ -16,6 +16,7 @@ RUNNING = {
     Phase.CALIBRATING: "calibrate",
     Phase.MERGING: "merge",
     Phase.QUANTIZING: "quantize",
+    Phase.VERIFYING: "verify",
 }
 AT_REST = {Phase.SUSPENDED: "Suspended", Phase.SUCCEEDED: "Healthy", Phase.FAILED: "Degraded"}
 

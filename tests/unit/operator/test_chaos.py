@@ -10,13 +10,21 @@ from quantcal_operator.kube import KubeError
 from tests.unit.operator.world import PLAN, RUNNING, World, condition, exited, short_name
 
 FAULT = exited(1, {"failure": {"cause": "WorkerFault", "message": "lost"}})
+STAGE_OF = {"ray": "calibrate", "vray": "verify"}
 
 
 class Chaos(World):
     """The other parts act one at a time, in any order, whether or not the operator is looking."""
 
     def __init__(self, seed):
-        super().__init__(quantization={"scheme": "fp8-static"}, backoffLimit=2)
+        """With an odd seed, little comes before a verification that spans hosts."""
+        self.ray_stage = "verify" if seed % 2 else "calibrate"
+        spanning = {
+            "calibration": {"from": "s3://artifacts/old/calibration"},
+            "parallelism": {"tensorParallel": 2, "gpusPerNode": 1},
+        }
+        extra = spanning if seed % 2 else {}
+        super().__init__(quantization={"scheme": "fp8-static"}, backoffLimit=2, **extra)
         self.random = random.Random(seed)
         self.faults = 0
 
@@ -35,11 +43,14 @@ class Chaos(World):
         name = manifest["metadata"].get("name")
         if manifest["kind"] == "RayCluster" and name not in self.objects:
             assert not self.clusters(), "two clusters at once"
-            assert not self.pods_of("calibrate"), "the last cluster's GPUs are still held"
-            assert "calibrate" not in self.recorded_as_finished(), "a cluster after its stage"
+            assert not self.pods_of(self.ray_stage), "the last cluster's GPUs are still held"
+            assert STAGE_OF[short_name(name)] == self.ray_stage, "a cluster that no one needs"
+            assert self.ray_stage not in self.recorded_as_finished(), "a cluster after its stage"
         if manifest["kind"] == "Job":
             assert short_name(name) not in self.recorded_as_finished(), "a finished stage reruns"
-            assert short_name(name) == "calibrate" or not self.clusters(), "GPUs held idle"
+            assert short_name(name) == self.ray_stage or not self.clusters(), "GPUs held idle"
+            if short_name(name) == "verify":
+                assert not self.pods_of("calibrate"), "calibration's GPUs are still held"
         super().create(manifest)
 
     # What goes well.
@@ -56,9 +67,11 @@ class Chaos(World):
             cluster["spec"]["suspend"] = False
             cluster["status"] = {"conditions": [condition("RayClusterProvisioned")]}
             self.now += timedelta(seconds=1)
-            for child, role in (("head", "head"), ("ray", "calibrate")):
-                if not self.pods_of(role):
-                    self.make_pod(child, RUNNING)
+            if not self.pods_of("head"):
+                self.make_pod("head", RUNNING)
+            (group,) = cluster["spec"]["workerGroupSpecs"]
+            for _ in range(group["numOfHosts"] - len(self.pods_of(self.ray_stage))):
+                self.make_pod(short_name(cluster["metadata"]["name"]), RUNNING)
 
     def complete(self):
         self._end_jobs(exited(0, {"plan": PLAN}), "Complete")
@@ -99,9 +112,12 @@ class Chaos(World):
     def checked_pass(self):
         self.run_pass()
         at_rest = self.status["phase"] in ("Succeeded", "Failed", "Suspended")
-        assert not (self.clusters() and (at_rest or "calibrate" in self.recorded_as_finished()))
+        assert not (self.clusters() and (at_rest or self.ray_stage in self.recorded_as_finished()))
         assert not (self.active_jobs() and at_rest)
         assert len(self.active_jobs()) <= 1
+        assert ("model" in self.status.get("outputs", {})) == (
+            "verify" in self.recorded_as_finished()
+        )
         assert self.status.get("failure", {}).get("cause") in (None, "WorkerFault", "PodFailed")
         assert sum(stage["faults"] for stage in self.status.get("stages", [])) <= self.faults
 
@@ -113,10 +129,10 @@ class Chaos(World):
                 job["status"] = {"conditions": [condition(kind)]}
 
 
-@pytest.mark.parametrize("seeds", range(0, 100, 50))
-def test_never_two_clusters_and_none_after_its_stage_and_the_job_can_still_succeed(seeds):
+@pytest.mark.parametrize("first_seed", [0, 1], ids=["calibrate on Ray", "verify on Ray"])
+def test_never_two_clusters_and_none_after_its_stage_and_the_job_can_still_succeed(first_seed):
     retried = 0
-    for seed in range(seeds, seeds + 50):
+    for seed in range(first_seed, 100, 2):
         world = Chaos(seed)
         good = [world.checked_pass, world.tick, world.sweep, world.provision, world.complete]
         bad = [world.fault, world.lose_pod, world.lose_child, world.requeue]
@@ -132,5 +148,5 @@ def test_never_two_clusters_and_none_after_its_stage_and_the_job_can_still_succe
                 break
 
         assert world.status["phase"] == "Succeeded", (seed, world.status)
-        retried += world.stage("calibrate")["attempts"] > 1
+        retried += world.stage(world.ray_stage)["attempts"] > 1
     assert retried >= 10, "the runs are too calm to prove anything"

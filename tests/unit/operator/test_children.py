@@ -7,7 +7,7 @@ from quantcal_api.job import CalibrationJob
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
-from quantcal_operator.children.blueprint import ROLES, Blueprint
+from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Owner
 from quantcal_operator.children.network_policy import network_policy
 from quantcal_operator.children.ray_cluster import ray_cluster
@@ -25,16 +25,28 @@ def blueprint(model_gib=1, stage=Stage.CALIBRATE, labels=None, **spec):
 def templates(**spec):
     """Every kind of pod, by role."""
     cluster = ray_cluster(blueprint(**spec))["spec"]
-    jobs = {role: stage_job(blueprint(stage=stage, **spec)) for stage, role in ROLES.items()}
+    jobs = [stage_job(blueprint(stage=stage, **spec))["spec"]["template"] for stage in Stage]
     return {
         "head": cluster["headGroupSpec"]["template"],
         "calibrate": cluster["workerGroupSpecs"][0]["template"],
-        **{role: job["spec"]["template"] for role, job in jobs.items()},
+        **{pod["metadata"]["labels"]["quantcal.dev/role"]: pod for pod in jobs},
     }
+
+
+def spanning_verification(**spec):
+    """Its RayCluster, one of the workers, and the driver's Job."""
+    verify = blueprint(stage=Stage.VERIFY, verification={"tensorParallel": 16}, **spec)
+    cluster = ray_cluster(verify)
+    return cluster, cluster["spec"]["workerGroupSpecs"][0]["template"], stage_job(verify)
 
 
 def container(template):
     return template["spec"]["containers"][0]
+
+
+def reserved_gib(template):
+    requests = container(template)["resources"]["requests"]
+    return int(requests.get("ephemeral-storage", "0").removesuffix("Mi")) / 1024
 
 
 def mount_at(template, path):
@@ -52,7 +64,7 @@ def file_at(template, path):
 def test_awkward_names_get_distinct_valid_children():
     names = ["a" * 62 + "x", "a" * 62 + "y", "qwen2.5-7b", "7b", "a" * 27 + ".b", "same", "same"]
     children = [
-        Owner("team", name, f"uid-{i}").child_name("ray-999") for i, name in enumerate(names)
+        Owner("team", name, f"uid-{i}").child_name("vray-999") for i, name in enumerate(names)
     ]
 
     assert len(set(children)) == len(names)
@@ -76,8 +88,8 @@ def test_worker_groups_follow_the_parallelism(parallelism, replicas, hosts, gpus
     assert group["rayStartParams"]["num-cpus"] == group["rayStartParams"]["num-gpus"] == str(gpus)
 
 
-@pytest.mark.parametrize(("device", "holders"), [("auto", ["calibrate"]), ("cpu", [])])
-def test_only_ray_workers_hold_gpus(device, holders):
+@pytest.mark.parametrize(("device", "holders"), [("auto", ["calibrate", "verify"]), ("cpu", [])])
+def test_only_the_pods_that_run_the_model_hold_gpus(device, holders):
     pods = templates(engine={"device": device})
 
     assert [role for role, pod in pods.items() if container(pod)["resources"]["limits"]] == holders
@@ -149,11 +161,52 @@ def test_the_claim_of_stored_statistics_is_only_read():
     ],
 )
 def test_pods_reserve_the_disk_that_they_fill(model, calibrate_gib, quantize_gib):
-    def reserved_gib(role):
-        requests = container(templates(model_gib=600, model=model)[role])["resources"]["requests"]
-        return int(requests.get("ephemeral-storage", "0").removesuffix("Mi")) / 1024
+    pods = templates(model_gib=600, model=model)
 
-    assert (reserved_gib("calibrate"), reserved_gib("quantize")) == (calibrate_gib, quantize_gib)
+    assert reserved_gib(pods["calibrate"]) == calibrate_gib
+    assert reserved_gib(pods["quantize"]) == quantize_gib
+
+
+@pytest.mark.parametrize(
+    ("model", "output", "gib"),
+    [
+        ({}, {}, 601),
+        ({"cacheClaim": "cache"}, {}, 1),
+        ({}, {"modelUri": "pvc://serving/large"}, 600.5),
+        ({"uri": "pvc://models/large"}, {"uri": "pvc://results/large"}, 0),
+    ],
+)
+def test_verification_reserves_disk_for_each_model_that_is_not_mounted(model, output, gib):
+    spec = {"model": MINIMAL_SPEC["model"] | model, "output": MINIMAL_SPEC["output"] | output}
+    _, worker, driver = spanning_verification(model_gib=600, **spec)
+    pods = [templates(model_gib=600, **spec)["verify"], worker, driver["spec"]["template"]]
+
+    assert [reserved_gib(pod) for pod in pods] == [gib, gib, 0]
+
+
+def test_only_prepare_mounts_the_held_out_rows():
+    pods = templates(
+        quantization={"scheme": "fp8-static"},
+        verification={"dataset": {"uri": "pvc://held/rows.jsonl"}},
+    )
+
+    assert mount_at(pods.pop("prepare"), "/mnt/claims/held")["readOnly"]
+    assert "/mnt/claims/held" not in json.dumps(pods)
+
+
+def test_verification_s_gpus_are_placed_queued_and_pinned_as_calibration_s_but_not_its_driver():
+    queue, on_gpus = "kueue.x-k8s.io/queue-name", {"nodeSelector": {"pool": "h100"}}
+    cluster, worker, job = spanning_verification(
+        labels={queue: "all"},
+        pods={"rdma": True, "calibrate": on_gpus | {"labels": {queue: "gpus"}}},
+    )
+    driver = job["spec"]["template"]
+
+    assert [each["metadata"]["labels"].get(queue) for each in (cluster, job)] == ["gpus", None]
+    assert on_gpus.items() <= worker["spec"].items()
+    assert "IPC_LOCK" in container(worker)["securityContext"]["capabilities"]["add"]
+    assert "nodeSelector" not in driver["spec"]
+    assert "IPC_LOCK" not in json.dumps(driver)
 
 
 def test_a_default_request_gives_way_to_the_user_s_limit():
@@ -259,6 +312,7 @@ def test_kueue_s_label_goes_on_every_workload_but_the_driver_and_on_no_pod():
         "calibrate": None,
         "merge": "all",
         "quantize": "all",
+        "verify": "gpus",
     }
     assert "tracked-by-argo" not in json.dumps(workloads)
     assert "kueue" not in json.dumps(templates(**asked))
@@ -287,7 +341,7 @@ def test_the_network_policy_admits_the_job_s_ray_pods_and_the_operator_to_one_po
     peers, operator = policy["ingress"]
     arguments = container(templates()["driver"])["args"]
 
-    assert selected == {"head", "calibrate", "driver"}
+    assert selected == {"head", "calibrate", "driver", "verify"}
     assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
     assert [str(each["port"]) for each in operator["ports"]] == [
         arguments[arguments.index("--progress-port") + 1]
@@ -304,4 +358,5 @@ def test_gpus_asked_for_all_pods_reach_none_and_the_quantizer_may_ask_for_its_ow
     assert {role: each["nvidia.com/gpu"] for role, each in limits.items() if each} == {
         "calibrate": 1,
         "quantize": 2,
+        "verify": 1,
     }

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 
 import pytest
 
@@ -33,6 +34,7 @@ def test_every_validator_is_said_again_in_cel():
             inspect.getsource(validator.func)
             for validator in model.__pydantic_decorators__.model_validators.values()
         )
+        source = re.sub(r'"\n +"', "", source)  # A message may go on in the next line.
         messages = [rule.message for rule in MIRRORED.get(model, [])]
         if model is spec.Quantization:  # One check there is a rule for each scheme.
             pairs = [schemes.unsuitable_format(scheme) for scheme in schemes.FORMATS_OF]

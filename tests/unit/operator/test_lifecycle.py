@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from quantcal_operator.kube import KubeError
-from tests.unit.operator.world import PLAN, RUNNING, World, condition, exited
+from tests.unit.operator.world import OUTCOMES, PLAN, RUNNING, World, condition, exited
 
 FP8 = {"scheme": "fp8-static"}
-CHILDREN = ["prepare", "ray", "calibrate", "merge", "quantize"]
+CHILDREN = ["prepare", "ray", "calibrate", "merge", "quantize", "verify"]
 
 
 def holding(world):
@@ -30,14 +30,16 @@ def test_stages_run_in_order_and_the_gpus_go_before_the_merger_comes():
         "delete ray",
         "create merge",
         "create quantize",
+        "create verify",
     ]
-    phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Succeeded"]
-    assert world.events == [("Normal", phase) for phase in phases]
+    phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Verifying"]
+    assert world.events == [("Normal", phase) for phase in [*phases, "Succeeded"]]
     assert holding(world) == {"Ready"}
     assert world.status["plan"] == PLAN
     assert world.status["outputs"] == {
         "calibration": "s3://artifacts/tiny/calibration",
         "model": "s3://artifacts/tiny/model",
+        "report": "s3://artifacts/tiny/report.html",
     }
 
 
@@ -46,16 +48,24 @@ def test_without_quantization_the_job_ends_with_the_merge():
 
     assert world.status["phase"] == "Succeeded"
     assert "quantize" not in world.children
-    assert world.status["outputs"] == {"calibration": "s3://artifacts/tiny/calibration"}
+    assert world.status["outputs"] == {
+        "calibration": "s3://artifacts/tiny/calibration",
+        "report": "s3://artifacts/tiny/report.html",
+    }
 
 
 def test_a_calibration_that_is_already_stored_starts_no_gpu_pod(monkeypatch):
     monkeypatch.setitem(PLAN, "calibrated", True)
     world = World(quantization=FP8).advance_to("prepare")
-    for child in ("prepare", "merge", "quantize"):
+    for child in ("prepare", "merge", "quantize", "verify"):
         world.finish(child)
 
-    assert child_writes(world) == ["create prepare", "create merge", "create quantize"]
+    assert child_writes(world) == [
+        "create prepare",
+        "create merge",
+        "create quantize",
+        "create verify",
+    ]
     assert holding(world) == {"Ready"}
 
 
@@ -65,12 +75,16 @@ def test_stored_statistics_go_from_prepare_straight_to_quantize(monkeypatch):
     earlier = "s3://artifacts/old/calibration"
     world = World(dataset=None, calibration={"from": earlier}, quantization=FP8)
     world.advance_to("prepare")
-    for child in ("prepare", "quantize"):
+    for child in ("prepare", "quantize", "verify"):
         world.finish(child)
 
-    assert child_writes(world) == ["create prepare", "create quantize"]
+    assert child_writes(world) == ["create prepare", "create quantize", "create verify"]
     assert holding(world) == {"Ready"}
-    assert world.status["outputs"] == {"calibration": earlier, "model": "s3://artifacts/tiny/model"}
+    assert world.status["outputs"] == {
+        "calibration": earlier,
+        "model": "s3://artifacts/tiny/model",
+        "report": "s3://artifacts/tiny/report.html",
+    }
     assert not world.status.get("progress")
 
 
@@ -102,7 +116,7 @@ def test_a_crash_between_acting_and_writing_the_status_changes_nothing(child):
     undisturbed.finish(child)
     world = World(quantization=FP8).advance_to(child)
     if child != "ray":
-        world.add_pod(child, exited(0, {"plan": PLAN}))
+        world.add_pod(child, exited(0, OUTCOMES.get(child, {})))
 
     world.errors["status"] = KubeError(500, "crash")
     with pytest.raises(KubeError):

@@ -27,7 +27,13 @@ PLAN = {
     "units": 3,
     "modelBytes": 2**30,
     "calibrated": False,
+    "checkpointBytes": 2**29,
+    "measured": False,
 }
+ACCURACY = {"kl": 0.02, "perplexity": 10.1, "basePerplexity": 10.0, "top1Agreement": 0.97}
+OUTCOMES = {"prepare": {"plan": PLAN}, "verify": {"accuracy": ACCURACY}}
+CLUSTERS = ("ray", "vray")
+"""The short names of calibration's RayCluster and of verification's."""
 
 
 def condition(kind, status="True", message=""):
@@ -73,14 +79,20 @@ class World:
         """The messages of warning events, by their object's name."""
         self.progress = None
         """What the driver answers."""
+        self.asked = 0
+        """How often it was asked."""
         self.errors = {}
         """What to raise on creating a kind, on writing the "status", or on a "delete"."""
         self._pods_made = 0
 
     def run_pass(self):
-        survey = Survey(self, lambda address: self.progress)
+        survey = Survey(self, self._ask_driver)
         controller = Controller(self, survey, self.installation, self.metrics, lambda: self.now)
         return controller.run_pass("team", "tiny")
+
+    def _ask_driver(self, address):
+        self.asked += 1
+        return self.progress
 
     @property
     def status(self):
@@ -107,11 +119,14 @@ class World:
         return [pod for pod in self.pods if pod["metadata"]["labels"]["quantcal.dev/role"] == role]
 
     def make_pod(self, child, status):
-        """The pod of "head" is the RayCluster's head, and that of "ray" a worker."""
-        owner = self.children["ray" if child == "head" else child]
-        spec = owner["spec"]
-        groups = {"head": spec.get("headGroupSpec"), "ray": spec.get("workerGroupSpecs", [0])[0]}
-        template = copy.deepcopy(groups.get(child, spec)["template"])
+        """The pod of "head" is the RayCluster's head, and that of a cluster a worker."""
+        if child == "head":
+            owner = next(self.children[name] for name in CLUSTERS if name in self.children)
+            group = owner["spec"]["headGroupSpec"]
+        else:
+            owner = self.children[child]
+            (group,) = owner["spec"].get("workerGroupSpecs", [owner["spec"]])
+        template = copy.deepcopy(group["template"])
         self._pods_made += 1
         metadata = template["metadata"] | {
             "name": f"{child}-{self._pods_made}",
@@ -153,14 +168,14 @@ class World:
         self.run_pass()
 
     def finish(self, child):
-        if child == "ray":
+        if child in CLUSTERS:
             self.make_pod("head", RUNNING)
-            (group,) = self.children["ray"]["spec"]["workerGroupSpecs"]
+            (group,) = self.children[child]["spec"]["workerGroupSpecs"]
             for _ in range(group["replicas"] * group["numOfHosts"]):
-                self.make_pod("ray", RUNNING)
+                self.make_pod(child, RUNNING)
             self.set_status(child, condition("RayClusterProvisioned"))
         else:
-            self.add_pod(child, exited(0, {"plan": PLAN} if child == "prepare" else {}))
+            self.add_pod(child, exited(0, OUTCOMES.get(child, {})))
             self.set_status(child, condition("Complete"))
         self.collect_garbage()
 
@@ -173,10 +188,11 @@ class World:
     def advance_to(self, target):
         """Finishes each child until `target` has just been created, or to the end."""
         self.run_pass()
-        for child in ("prepare", "ray", "calibrate", "merge", "quantize"):
-            if child == target or child not in self.children:
+        for child in ("prepare", "ray", "calibrate", "merge", "quantize", "vray", "verify"):
+            if child == target:
                 break
-            self.finish(child)
+            if child in self.children:
+                self.finish(child)
         return self
 
     # The interface of quantcal_operator.kube.Kube.

@@ -1,0 +1,220 @@
+"""The verify stage: which pods it gets, and what becomes of its verdict."""
+
+from dataclasses import replace
+
+import pytest
+
+from quantcal_api.progress import Progress
+from tests.unit.operator.world import ACCURACY, PLAN, RUNNING, World, condition, exited
+
+FP8 = {"scheme": "fp8-static"}
+ONE_HOST = {"dataParallel": 3, "tensorParallel": 4}
+TWO_HOSTS = {"dataParallel": 3, "tensorParallel": 16}
+UNPUBLISHED = {"calibration": "s3://artifacts/tiny/calibration"}
+REPORT = {"report": "s3://artifacts/tiny/report.html"}
+MODEL = {"model": "s3://artifacts/tiny/model"}
+FAULT = exited(1, {"failure": {"cause": "WorkerFault", "message": "lost"}})
+
+either_width = pytest.mark.parametrize("parallelism", [ONE_HOST, TWO_HOSTS], ids=["Job", "Ray"])
+
+
+def verifying(parallelism=ONE_HOST, point="verify", **spec):
+    return World(quantization=FP8, parallelism=parallelism, **spec).advance_to(point)
+
+
+def writes_after_quantize(world):
+    writes = [write for write in world.writes if write != "status"]
+    return writes[writes.index("create quantize") + 1 :]
+
+
+def counts(world):
+    return world.stage("verify")["attempts"], world.stage("verify")["faults"]
+
+
+def container(world):
+    return world.children["verify"]["spec"]["template"]["spec"]["containers"][0]
+
+
+@either_width
+def test_the_checkpoint_is_an_output_only_once_it_has_passed(parallelism):
+    world = verifying(parallelism)
+    assert (world.status["phase"], world.status["outputs"]) == ("Verifying", UNPUBLISHED)
+
+    world.finish("verify")
+    world.edit(cleanupAfterSeconds=0)
+    world.collect_garbage()
+
+    assert (world.status["phase"], world.pods) == ("Succeeded", [])
+    assert world.status["outputs"] == UNPUBLISHED | MODEL | REPORT
+    assert world.status["accuracy"] == ACCURACY
+    assert [reason for _, reason in world.events[-3:]] == ["Quantizing", "Verifying", "Succeeded"]
+
+
+def test_with_verification_off_the_quantizer_publishes():
+    world = verifying(point=None, verification={"enabled": False})
+
+    assert (world.status["phase"], writes_after_quantize(world)) == ("Succeeded", [])
+    assert world.status["outputs"] == UNPUBLISHED | MODEL | REPORT
+    assert "accuracy" not in world.status
+
+
+@pytest.mark.parametrize(("checkpoint_width", "gpus"), [(None, 4), (2, 4), (8, 8)])
+def test_a_replica_that_fits_a_host_is_one_pod_wide_enough_for_both_models(checkpoint_width, gpus):
+    world = verifying(verification={"tensorParallel": checkpoint_width})
+    world.add_pod("verify", RUNNING)
+
+    assert (writes_after_quantize(world), world.status["gpus"]) == (["create verify"], gpus)
+    assert container(world)["args"] == [
+        *("verify", "/etc/quantcal/job.json", "--outcome-file", "/dev/termination-log")
+    ]
+
+
+def test_a_replica_that_spans_hosts_gets_a_cluster_of_its_own_and_gives_it_back():
+    world = verifying(TWO_HOSTS)
+    world.add_pod("verify", RUNNING)
+    name = world.children["vray"]["metadata"]["name"]
+
+    assert (len(world.pods_of("verify")), world.status["gpus"]) == (2, 16)
+    assert container(world)["resources"]["limits"] == {}
+    assert container(world)["args"][4:] == [
+        *("--ray-address", f"{name}-head-svc:6379", "--wait-for-nodes", "600")
+    ]
+    token = {"secretKeyRef": {"name": name, "key": "auth_token"}}
+    assert {"name": "RAY_AUTH_TOKEN", "valueFrom": token} in container(world)["env"]
+
+    world.finish("verify")
+    assert writes_after_quantize(world) == ["create vray", "create verify", "delete vray"]
+    assert world.status["gpus"] == 0
+
+
+def test_a_job_that_calibrated_nothing_still_guards_its_cluster():
+    world = verifying(TWO_HOSTS, calibration={"from": "s3://artifacts/old/calibration"})
+
+    assert writes_after_quantize(world) == ["create policy", "create vray", "create verify"]
+
+
+@either_width
+def test_stored_measurements_are_judged_with_no_gpu_and_away_from_their_nodes(
+    parallelism, monkeypatch
+):
+    monkeypatch.setitem(PLAN, "measured", True)
+    queue = {"kueue.x-k8s.io/queue-name": "all"}
+    on_gpus = {"nodeSelector": {"pool": "h100"}}
+    world = verifying(parallelism, pods={"labels": queue, "calibrate": on_gpus, "verify": on_gpus})
+    pod = world.add_pod("verify", RUNNING)
+
+    assert (writes_after_quantize(world), world.status["gpus"]) == (["create verify"], 0)
+    assert "nodeSelector" not in pod["spec"]
+    assert "--ray-address" not in container(world)["args"]
+    assert queue.items() <= world.children["verify"]["metadata"]["labels"].items()
+    world.finish("verify")
+    assert (world.status["phase"], world.status["accuracy"]) == ("Succeeded", ACCURACY)
+
+
+@either_width
+@pytest.mark.parametrize(("cause", "accuracy"), [("KlTooHigh", ACCURACY), ("TensorMissing", None)])
+def test_a_rejection_is_final_whatever_is_edited_and_leaves_a_report(parallelism, cause, accuracy):
+    world = verifying(parallelism)
+    failure = {"cause": cause, "message": "0.02 is above the limit of 0.01"}
+    world.fail("verify", exited(3, {"failure": failure, "accuracy": accuracy}))
+    world.edit(backoffLimit=100, pods={"image": "other"}, activeDeadlineSeconds=10**6)
+    world.wait(3600)
+
+    assert (world.standing, world.message) == (("Failed", cause), failure["message"])
+    assert world.status["conditions"][1]["type"] == "Stalled"
+    assert (world.stage("verify")["attempts"], world.status["gpus"]) == (1, 0)
+    assert world.status["outputs"] == UNPUBLISHED | REPORT
+    assert world.status.get("accuracy") == accuracy
+    assert "vray" not in world.children
+
+
+@pytest.mark.parametrize(("parallelism", "first"), [(ONE_HOST, "verify"), (TWO_HOSTS, "vray")])
+def test_a_fault_is_retried_and_promises_no_report(parallelism, first):
+    world = verifying(parallelism, backoffLimit=0)
+    world.fail("verify", FAULT)
+    assert (world.standing, world.status["outputs"]) == (("Failed", "WorkerFault"), UNPUBLISHED)
+
+    world.edit(backoffLimit=1)
+
+    assert (world.standing, counts(world)) == (("Verifying", "Starting"), (2, 1))
+    assert world.children[first]["metadata"]["name"].endswith("-2")
+
+
+def test_larger_gpus_for_calibration_revive_a_verification_that_ran_out_of_memory():
+    world = verifying()
+    world.fail("verify", exited(2, {"failure": {"cause": "OutOfGpuMemory", "message": "full"}}))
+    world.edit(pods={"driver": {"nodeSelector": {"pool": "h200"}}})
+    assert world.standing == ("Failed", "OutOfGpuMemory")
+
+    world.edit(pods={"calibrate": {"nodeSelector": {"pool": "h200"}}})
+    assert world.standing == ("Verifying", "Starting")
+
+
+def test_the_loss_of_the_head_costs_no_retry():
+    world = verifying(TWO_HOSTS, backoffLimit=0)
+    world.pods.remove(world.pods_of("head")[0])
+    world.wait(1)
+    assert world.standing == ("Verifying", "Interrupted")
+
+    world.collect_garbage()
+    world.wait(2)
+    assert ("vray" in world.children, counts(world)) == (True, (2, 0))
+
+
+@pytest.mark.parametrize(("parallelism", "first"), [(ONE_HOST, "verify"), (TWO_HOSTS, "vray")])
+def test_a_resumed_job_waits_for_the_gpus_of_its_last_attempt(parallelism, first):
+    world = verifying(parallelism)
+    world.add_pod("verify", RUNNING)
+    world.edit(suspend=True)
+    world.edit(suspend=False)
+
+    assert first not in world.children
+    world.collect_garbage()
+    assert first in world.children
+
+
+def test_a_cluster_that_does_not_come_up_is_freed_at_the_deadline():
+    world = verifying(TWO_HOSTS, point="vray")
+    world.add_pod("vray", RUNNING)
+    world.set_status("vray", condition("RayClusterProvisioned"))
+    world.wait(1800)
+
+    assert world.standing == ("Failed", "ProvisioningTimedOut")
+    assert writes_after_quantize(world) == ["create vray", "delete vray"]
+
+
+def test_a_lone_pod_may_wait_for_gpus_but_not_hold_them_idle():
+    world = verifying()
+    pod = world.add_pod("verify", {"phase": "Pending"})
+    world.wait(86_400)
+    pod["spec"]["nodeName"] = "node1"
+    world.run_pass()
+    world.wait(1799)
+    assert world.standing == ("Verifying", "Starting")
+
+    world.wait(1)
+    assert (world.standing[1], "verify" in world.children) == ("ProvisioningTimedOut", False)
+
+
+def test_the_driver_of_verification_is_not_asked_for_progress():
+    world = verifying(TWO_HOSTS)
+    world.add_pod("verify", RUNNING)
+    world.progress = Progress(samples_done=1)
+    world.wait(60)
+
+    assert (world.asked, world.status["progress"]["summary"]) == (0, "8/8")
+
+
+def test_an_image_for_verification_must_be_allowed_too():
+    world = World(quantization=FP8, pods={"verify": {"image": "elsewhere/worker:1"}})
+    world.installation = replace(world.installation, allowed_images=("ours/*",))
+    world.run_pass()
+
+    assert (world.standing, world.children) == (("Failed", "Forbidden"), {})
+
+
+def test_a_job_that_succeeded_before_an_upgrade_added_a_stage_stays_finished():
+    world = verifying(point=None, verification={"enabled": False})
+    world.edit(verification=None)
+
+    assert (world.status["phase"], writes_after_quantize(world)) == ("Succeeded", [])
