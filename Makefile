@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest
 # Without compiled files, each import of vLLM takes over a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint test-quick test-engine test-cluster test-kueue test-gpu format
+.PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
 
 setup: .venv/.installed
 
@@ -25,7 +25,7 @@ demo: setup
 
 # The two slow tiers mostly wait, for imports and for pods, so they run side by side.
 test: setup
-	$(MAKE) -j1 lint test-quick test-gpu
+	$(MAKE) -j1 lint test-quick test-browser test-gpu
 	$(MAKE) -j2 --keep-going --output-sync test-engine test-cluster
 
 lint: setup
@@ -37,6 +37,9 @@ lint: setup
 # Each tier has a process of its own, because vLLM and Triton choose a device when imported.
 test-quick: setup
 	$(PYTEST) tests/unit --numprocesses 2 --dist loadfile
+
+test-browser: setup
+	$(PYTEST) tests/browser
 
 test-engine: setup
 	$(PYTEST) tests/engine

@@ -6,7 +6,7 @@ Channels are large, and are read a site at a time, so each site has tensors of i
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 
 from quantcal_worker.statistics.channels import Channels, Moments
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site, Statistics
-from quantcal_worker.statistics.tensor_file import Array, pack, unpack
+from quantcal_worker.statistics.tensor_file import Array, pack, unpack, unpack_some
 
 BEFORE_FIELD = ":"
 
@@ -40,7 +40,15 @@ def encode(statistics: Statistics) -> bytes:
 
 
 def decode(content: bytes) -> Statistics:
-    tensors, metadata = unpack(content)
+    return _statistics(*unpack(content))
+
+
+def decode_without_channels(read: Callable[[int, int], memoryview]) -> Statistics:
+    """Given a reader of byte ranges. The channels are nearly all of a large model's file."""
+    return _statistics(*unpack_some(read, ("low", "high", "tokens", "bins", "counts")))
+
+
+def _statistics(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Statistics:
     fields = defaultdict[str, dict[str, Array]](dict)
     for name, array in tensors.items():
         owner, _, field = name.rpartition(BEFORE_FIELD)

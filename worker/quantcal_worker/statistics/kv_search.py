@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from quantcal_api.spec import KvSearch
 from quantcal_worker import fp8
@@ -43,14 +44,26 @@ def multipliers(search: KvSearch) -> list[float]:
     return [math.exp(low + (high - low) * i / (search.steps - 1)) for i in range(search.steps)]
 
 
-def _choose(histogram: Histogram, site: Site, amax: np.float32, search: KvSearch) -> Choice:
-    base = 2 * float(amax) / fp8.LARGEST or _BASE_OF_ZEROS
-    candidates = multipliers(search)
-    patterns = torch.from_numpy(histogram.bins.astype(np.uint16))
-    values = patterns.view(getattr(torch, str(site.pattern_type))).float()
-    scales = torch.tensor([[base * multiplier] for multiplier in candidates])
-    losses = (values - fp8.quantize(values, scales).float() * scales).double().square()
+def base_scale(amax: np.float32) -> float:
+    return 2 * float(amax) / fp8.LARGEST or _BASE_OF_ZEROS
+
+
+def squared_errors(histogram: Histogram, site: Site, scales: list[float]) -> NDArray[np.float64]:
+    """For each scale, over all that one slot's histogram counted."""
+    values, column = values_of(histogram, site), torch.tensor(scales)[:, None]
+    losses = (values - fp8.quantize(values, column).float() * column).double().square()
     # NumPy sums in the same order whatever the thread count, so a near tie ends the same way.
-    errors = (losses.numpy() * histogram.counts).sum(axis=1)
+    errors: NDArray[np.float64] = (losses.numpy() * histogram.counts).sum(axis=1)
+    return errors
+
+
+def values_of(histogram: Histogram, site: Site) -> torch.Tensor:
+    patterns = torch.from_numpy(histogram.bins.astype(np.uint16))
+    return patterns.view(getattr(torch, str(site.pattern_type))).float()
+
+
+def _choose(histogram: Histogram, site: Site, amax: np.float32, search: KvSearch) -> Choice:
+    base, candidates = base_scale(amax), multipliers(search)
+    errors = squared_errors(histogram, site, [base * multiplier for multiplier in candidates])
     best = candidates[errors.argmin()]
     return Choice(best, base * best)

@@ -5,7 +5,7 @@ The bytes are the library's. It copies more often and holds the GIL, for which t
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,20 @@ def unpack(content: bytes) -> tuple[dict[str, Array], dict[str, str]]:
         for name, entry in header.items()
     }
     return arrays, metadata
+
+
+def unpack_some(
+    read: Callable[[int, int], memoryview], names: Iterable[str]
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Reads only the header and these arrays, each as one range of bytes."""
+    start = 8 + int.from_bytes(read(0, 8), "little")
+    header = json.loads(bytes(read(8, start)))
+    arrays = {}
+    for name in names:
+        entry = header[name]
+        first, last = entry["data_offsets"]
+        arrays[name] = as_array(read(start + first, start + last), entry["dtype"], entry["shape"])
+    return arrays, header["__metadata__"]
 
 
 def as_array(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:

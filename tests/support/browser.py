@@ -1,0 +1,38 @@
+"""Chromium, driven by Playwright, with no way to reach a host."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from tests.support.isolation import skip_unless_ci
+
+# Playwright turns off background networking, updates and sync. No name or address resolves either.
+_OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=_executable(),
+            args=[*_OFFLINE, "--disable-gpu"],
+            chromium_sandbox=os.geteuid() != 0,
+        )
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def _executable():
+    if not shutil.which("chromium"):
+        if os.geteuid() != 0 or not shutil.which("apt-get"):
+            skip_unless_ci("the browser tests need `chromium` on PATH, or root and apt-get")
+        env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        install = ["install", "-y", "--no-install-recommends", "--no-remove"]
+        subprocess.run(["apt-get", "update"], env=env, check=True)
+        subprocess.run(["apt-get", *install, "chromium", "fonts-liberation"], env=env, check=True)
+    return shutil.which("chromium")
