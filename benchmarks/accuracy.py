@@ -4,7 +4,8 @@
 
 ARTICLES has one `text` in each row, such as the articles of WikiText-2's validation split. vLLM
 calibrates once. Each checkpoint is then decoded by the tests' decoder, which shares nothing with
-the writer, and run in transformers with its inputs really quantized.
+the writer, and run in transformers with its inputs really quantized. The figures of the verify
+stage are shown beside those.
 """
 
 import argparse
@@ -18,7 +19,14 @@ from pathlib import Path
 import yaml
 from huggingface_hub import hf_hub_download
 
-from benchmarks.divergence import MODEL, log_probabilities, mean_kl, source_model, split_rows
+from benchmarks.divergence import (
+    MODEL,
+    log_probabilities,
+    mean_kl,
+    perplexity,
+    source_model,
+    split_rows,
+)
 from tests.support.decoding import decode
 from tests.support.jobs import run_command
 
@@ -31,7 +39,7 @@ def run_job(folder, name, **sections):
     spec = {"model": {"uri": str(model)}, "output": {"uri": name}, **sections}
     job = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
-    run_command("run", folder / "job.yaml")
+    run_command("run", "--overwrite", folder / "job.yaml")
     return folder / name
 
 
@@ -46,16 +54,28 @@ def as_served(checkpoint):
 
 def ours(folder, articles):
     calibration, held_out = split_rows(articles)
-    (folder / "rows.jsonl").write_text("".join(f'{{"input_ids": {ids}}}\n' for ids in calibration))
+    for name, rows in (("rows.jsonl", calibration), ("held-out.jsonl", held_out)):
+        (folder / name).write_text("".join(f'{{"input_ids": {ids}}}\n' for ids in rows))
     dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
     engine = {"maxBatchedTokens": 2048, "gpuMemoryUtilization": 0.3}
     exact = log_probabilities(source_model(), held_out)
     run_job(folder, "all", dataset=dataset, engine=engine, calibration={"collect": "all"})
-    for scheme in TARGETS:
-        sections = {"calibration": {"from": "all/calibration"}, "quantization": {"scheme": scheme}}
+    for scheme, target in TARGETS.items():
+        output = run_job(
+            folder,
+            "out",
+            engine=engine,
+            calibration={"from": "all/calibration"},
+            quantization={"scheme": scheme},
+            verification={"dataset": {"uri": "held-out.jsonl", "samples": len(held_out)}},
+        )
+        served = log_probabilities(as_served(output / "model"), held_out)
+        report = json.loads((output / "report.json").read_text())
         yield (
-            scheme,
-            mean_kl(exact, as_served(run_job(folder, scheme, **sections) / "model"), held_out),
+            f"quantcal {scheme}: {mean_kl(exact, served):.4f}, for a target of {target}, and "
+            f"perplexity {perplexity(exact, held_out):.2f} to {perplexity(served, held_out):.2f}. "
+            f"verify found {report['kl']:.4f}, and {report['basePerplexity']:.2f} to "
+            f"{report['perplexity']:.2f}"
         )
 
 
@@ -80,8 +100,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as beside:
         theirs = None if options.no_peer else beside.submit(peer, Path(folder), options.articles)
-        for scheme, kl in ours(Path(folder), options.articles):
-            print(f"quantcal {scheme}: {kl:.4f}, for a target of {TARGETS[scheme]}", flush=True)
+        for line in ours(Path(folder), options.articles):
+            print(line, flush=True)
         for scheme, kl in theirs.result().items() if theirs else ():
             print(f"llm-compressor {scheme}: {kl:.4f}")
 

@@ -58,7 +58,7 @@ def planned_rank(model, rows, prompts, variant, output):
 def tapped(rank):
     rank.replica.attach_taps(rank.plan.engine)
     yield
-    rank.replica.llm.collective_rpc("detach_taps")
+    rank.replica.llm.collective_rpc("detach")
 
 
 def calibrate(rank):
@@ -91,7 +91,7 @@ def measure(name, variants, counts):
         host = planned_rank(model, rows, len(samples), "search", folder / "out")
         host.start()
         llm = host.replica.llm
-        llm.collective_rpc("detach_taps")
+        llm.collective_rpc("detach")
         llm.apply_model(enliven)
 
         for count in counts:

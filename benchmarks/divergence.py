@@ -29,6 +29,11 @@ def log_probabilities(model, rows):
     return torch.cat([each.log_softmax(-1) for each in logits])
 
 
-def mean_kl(exact, model, rows):
+def mean_kl(exact, served):
     """Over the whole vocabulary, at every position."""
-    return float((exact.exp() * (exact - log_probabilities(model, rows))).sum(-1).mean())
+    return float((exact.exp() * (exact - served)).sum(-1).mean())
+
+
+def perplexity(log_probabilities, rows):
+    actual = torch.tensor([token for ids in rows for token in ids[1:]])
+    return float(torch.nn.functional.nll_loss(log_probabilities, actual).exp())

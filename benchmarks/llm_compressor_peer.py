@@ -63,7 +63,7 @@ def main(articles, results):
         )
         # The library's own hooks now round weights and inputs in each forward pass.
         assert model.model.layers[0].mlp.down_proj.quantization_enabled
-        found[scheme] = mean_kl(exact, model, held_out)
+        found[scheme] = mean_kl(exact, log_probabilities(model, held_out))
         Path(results).write_text(json.dumps(found))
 
 

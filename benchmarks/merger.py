@@ -113,7 +113,7 @@ def megabytes(folder):
 def main(folder):
     torch.manual_seed(0)
     job = write_job(folder)
-    plan = prepare(load_spec(job))
+    plan = prepare(load_spec(job)).plan
     work = Workspace(load_spec(job)).work(plan.fingerprint)
     caches, random = [one_cache() for _ in range(4)], np.random.default_rng(0)
     for unit in plan.units:

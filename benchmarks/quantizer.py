@@ -7,7 +7,6 @@ It needs about 1.2 GB of disk for each layer.
 """
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
@@ -15,39 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
-from benchmarks.workloads import LLAMA_3_8B
+from benchmarks.workloads import DEVICE, write_llama
 from tests.support.jobs import QUANTCAL, write_job
 from tests.support.models import write_token_rows
 from tests.unit.worker.stored import prepare_and_merge
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def write_source(folder, layers):
-    hidden, mlp = LLAMA_3_8B["hidden_size"], LLAMA_3_8B["intermediate_size"]
-    kv = hidden * LLAMA_3_8B["num_key_value_heads"] // LLAMA_3_8B["num_attention_heads"]
-    table = (LLAMA_3_8B["vocab_size"], hidden)
-    layer = {
-        **{f"self_attn.{name}_proj": (kv if name in "kv" else hidden, hidden) for name in "qkvo"},
-        **{f"mlp.{name}_proj": (mlp, hidden) for name in ("gate", "up")},
-        "mlp.down_proj": (hidden, mlp),
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-    }
-    files = [{"model.embed_tokens": table, "lm_head": table, "model.norm": (hidden,)}]
-    files += [{f"model.layers.{n}.{name}": s for name, s in layer.items()} for n in range(layers)]
-    folder.mkdir(parents=True)
-    for number, shapes in enumerate(files):
-        tensors = {
-            f"{name}.weight": torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).cpu()
-            for name, shape in shapes.items()
-        }
-        save_file(tensors, folder / f"model-{number}.safetensors")
-    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_hidden_layers": layers}))
-    return folder
 
 
 def timed(*command):
@@ -67,7 +37,7 @@ def timed(*command):
 
 
 def measure(folder, layers):
-    source = write_source(folder / "source", layers)
+    source = write_llama(folder / "source", layers)
     rows = write_token_rows(folder / "rows.jsonl", [256])
     engine = {"device": DEVICE, "maxBatchedTokens": 256}
     sections = {

@@ -5,7 +5,9 @@ import random
 from dataclasses import dataclass
 
 import torch
+from safetensors.torch import save_file
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT_TOKENS = 4096
 
 LLAMA_3_8B = {
@@ -75,6 +77,34 @@ WORKLOADS = {
     "hy3-width": Workload(HY3 | {"num_hidden_layers": 6}, prompts=128),
     "hy3-tp16-slice": Workload(HY3_SLICE, prompts=32),
 }
+
+
+def write_llama(folder, layers):
+    hidden, mlp = LLAMA_3_8B["hidden_size"], LLAMA_3_8B["intermediate_size"]
+    kv = hidden * LLAMA_3_8B["num_key_value_heads"] // LLAMA_3_8B["num_attention_heads"]
+    table = (LLAMA_3_8B["vocab_size"], hidden)
+    layer = {
+        **{f"self_attn.{name}_proj": (kv if name in "kv" else hidden, hidden) for name in "qkvo"},
+        **{f"mlp.{name}_proj": (mlp, hidden) for name in ("gate", "up")},
+        "mlp.down_proj": (hidden, mlp),
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+    }
+    files = [{"model.embed_tokens": table, "lm_head": table, "model.norm": (hidden,)}]
+    files += [{f"model.layers.{n}.{name}": s for name, s in layer.items()} for n in range(layers)]
+    folder.mkdir(parents=True)
+    for number, shapes in enumerate(files):
+        tensors = {f"{name}.weight": _lively(name, shape) for name, shape in shapes.items()}
+        save_file(tensors, folder / f"model-{number}.safetensors")
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_hidden_layers": layers}))
+    return folder
+
+
+def _lively(name, shape):
+    noise = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+    if len(shape) == 1:
+        return torch.ones_like(noise).cpu()
+    return noise.mul_(1 if "embed" in name else 0.01).cpu()
 
 
 @torch.no_grad()

@@ -16,6 +16,9 @@ RETRY_SECONDS_VARIABLE: Final = "QUANTCAL_STORAGE_RETRY_SECONDS"
 REPLICA_LABEL: Final = "quantcal.dev/replica"
 """A Ray node label. Nodes with the same value are replaced together, and so hold one replica."""
 
+REPORT_DATA: Final = "report.json"
+REPORT_PAGE: Final = "report.html"
+
 
 def split_claim(uri: str) -> tuple[str, str] | None:
     """The claim and the path inside it, for a pvc:// URI."""
@@ -35,6 +38,10 @@ def statistics_uri(spec: Spec) -> str:
 
 def model_uri(output: Output) -> str:
     return output.model_uri or _under(output, "model")
+
+
+def report_uri(output: Output) -> str:
+    return _under(output, REPORT_PAGE)
 
 
 def work_uri(output: Output) -> str:

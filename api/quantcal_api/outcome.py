@@ -1,6 +1,7 @@
 """How a stage ends: its exit code, and the JSON that it leaves as its termination message."""
 
 from enum import IntEnum, StrEnum
+from typing import Final
 
 from quantcal_api.base import ApiModel
 
@@ -11,6 +12,8 @@ class ExitCode(IntEnum):
     """Worth retrying."""
     FINAL = 2
     """Bad input, or something else that a retry cannot mend."""
+    REJECTED = 3
+    """The checkpoint failed verification."""
 
 
 class Cause(StrEnum):
@@ -29,11 +32,25 @@ class Cause(StrEnum):
     STORAGE_FAULT = "StorageFault"
     WORKER_FAULT = "WorkerFault"
     OUT_OF_MEMORY = "OutOfMemory"
+    TENSOR_MISSING = "TensorMissing"
+    NOT_SERVABLE = "NotServable"
+    SCALE_NOT_LOADED = "ScaleNotLoaded"
+    WRONG_SCALE = "WrongScale"
+    KL_TOO_HIGH = "KlTooHigh"
+    PERPLEXITY_TOO_HIGH = "PerplexityTooHigh"
 
     @property
     def exit_code(self) -> ExitCode:
-        retried = self in (Cause.STORAGE_FAULT, Cause.WORKER_FAULT, Cause.OUT_OF_MEMORY)
-        return ExitCode.FAULT if retried else ExitCode.FINAL
+        if self in _FAULTS:
+            return ExitCode.FAULT
+        return ExitCode.REJECTED if self in _REJECTIONS else ExitCode.FINAL
+
+
+_FAULTS: Final = (Cause.STORAGE_FAULT, Cause.WORKER_FAULT, Cause.OUT_OF_MEMORY)
+_REJECTIONS: Final = (
+    *(Cause.TENSOR_MISSING, Cause.NOT_SERVABLE, Cause.SCALE_NOT_LOADED, Cause.WRONG_SCALE),
+    *(Cause.KL_TOO_HIGH, Cause.PERPLEXITY_TOO_HIGH),
+)
 
 
 class Failure(ApiModel):
@@ -54,9 +71,30 @@ class PlanSummary(ApiModel):
     """The size of the model's files."""
     calibrated: bool = False
     """Whether an earlier run had stored the whole calibration, so that this one needs no GPU."""
+    checkpoint_bytes: int | None = None
+    """The size of the checkpoint's tensors."""
+    measured: bool = False
+    """Whether an earlier run had measured this checkpoint, so that verifying it needs no GPU."""
+
+
+class Accuracy(ApiModel):
+    kl: float
+    """The mean KL divergence of the checkpoint's next token from the source's, in nats."""
+    perplexity: float
+    """The checkpoint's."""
+    base_perplexity: float
+    """The source's."""
+    top1_agreement: float
+    """The share of positions at which both find the same token most likely."""
+
+    @property
+    def perplexity_increase(self) -> float:
+        return self.perplexity / self.base_perplexity - 1
 
 
 class Outcome(ApiModel):
     failure: Failure | None = None
     plan: PlanSummary | None = None
     """Left by `prepare`."""
+    accuracy: Accuracy | None = None
+    """Left by `verify`, whether or not the checkpoint passed."""

@@ -188,9 +188,48 @@ class Quantization(ApiModel):
         return self
 
 
+class HeldOut(ApiModel):
+    uri: Uri | None = None
+    """A dataset. By default, the rows of spec.dataset that calibration does not use."""
+    samples: int = Field(32, ge=1, le=10_000)
+    """How many rows to measure on."""
+    seed: int | None = Field(None, ge=0, le=2**31 - 1)
+    """Draw the rows of `uri` at random, repeatably."""
+    max_length: int | None = Field(None, ge=3, le=2**17)
+    """Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower."""
+
+
+class Serving(ApiModel):
+    requests: int = Field(64, ge=1, le=100_000)
+    """How many requests are timed."""
+    concurrency: int = Field(16, ge=1, le=1024)
+    """How many are sent together."""
+    input_length: int = Field(512, ge=1, le=2**20)
+    """Tokens in each prompt."""
+    output_length: int = Field(128, ge=2, le=2**20)
+    """Tokens generated for each."""
+
+
+class Verification(ApiModel):
+    enabled: bool = True
+    """Publish the checkpoint only once vLLM has served it and it has passed."""
+    tensor_parallel: int | None = Field(None, ge=1, le=256)
+    """GPUs for the checkpoint. By default the most, up to the source's, that can serve it."""
+    dataset: HeldOut = HeldOut()
+    """The rows to measure on."""
+    max_kl: float | None = Field(None, ge=0)
+    """Fail above this mean KL divergence from the source, in nats for each token."""
+    max_perplexity_increase: float = Field(0.5, ge=0)
+    """Fail if perplexity grows by more than this share. The default catches only a broken model."""
+    serving: Serving | None = None
+    """Also measure the throughput and latency of both models."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further vLLM engine arguments for the checkpoint, on top of engine.args."""
+
+
 class Output(ApiModel):
     uri: Uri
-    """The folder that receives calibration/, model/ and work/."""
+    """The folder that receives calibration/, model/, work/ and the report."""
     calibration_uri: Uri | None = None
     """Write the calibration artifacts here instead."""
     model_uri: Uri | None = None
@@ -219,6 +258,8 @@ class Spec(ApiModel):
     """Which statistics are collected."""
     quantization: Quantization | None = None
     """The checkpoint to write. Without this, the job ends with the calibration artifacts."""
+    verification: Verification = Verification()
+    """How the checkpoint is measured, and what it must pass."""
     output: Output
     """Where the results go."""
     storage: Storage = Storage()
@@ -231,12 +272,34 @@ class Spec(ApiModel):
     """How many times a stage is retried after a fault. Bad input is never retried, and
     preemption does not count."""
     provisioning_deadline_seconds: int = Field(1800, ge=1, le=2**31 - 1)
-    """Fail the job when the pods of calibration have taken this long to start. Time in a queue
-    does not count."""
+    """Fail the job when the pods that hold a stage's GPUs have taken this long to start. Time in a
+    queue does not count."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
     """Fail the job when this long has passed since it started or resumed."""
     cleanup_after_seconds: int = Field(86400, ge=0, le=2**31 - 1)
     """Delete the stages' Jobs, with their logs, this long after the job ends. The job stays."""
+
+    @property
+    def verifies(self) -> bool:
+        return self.quantization is not None and self.verification.enabled
+
+    @property
+    def verification_parallelism(self) -> Parallelism:
+        """One replica, wide enough for the source and then for the checkpoint."""
+        width = max(self.parallelism.tensor_parallel, self.verification.tensor_parallel or 1)
+        return self.parallelism.changed(data_parallel=1, tensor_parallel=width)
+
+    @model_validator(mode="after")
+    def _checkpoint_fits_its_hosts(self) -> Self:
+        width, hosts = self.verification.tensor_parallel or 1, self.parallelism
+        if width > hosts.gpus_per_node and (
+            width % hosts.gpus_per_node or hosts.placement_strategy == "STRICT_PACK"
+        ):
+            raise ValueError(
+                "a verification.tensorParallel above gpusPerNode must be a multiple of it, and "
+                "rules out STRICT_PACK"
+            )
+        return self
 
     @model_validator(mode="after")
     def _statistics_have_one_origin(self) -> Self:

@@ -9,7 +9,7 @@ spec:
   dataset:
     # Model-written, and only large enough to show the steps. Use a few hundred of your own prompts.
     uri: prompts.jsonl
-    samples: 24
+    samples: 20  # The last 4 rows are left to verify on.
   engine:
     maxBatchedTokens: 128  # Small units, so that there is progress to see.
   calibration:
@@ -18,5 +18,8 @@ spec:
   quantization:
     scheme: fp8-static
     kvCache: {k: static, v: static}
+  verification:
+    dataset: {samples: 4}
+    maxKl: 0.1
   output:
     uri: out

@@ -1,3 +1,5 @@
+import json
+
 from tests.support.jobs import LENGTHS, SEARCH, contents, run_command, run_on_ray, write_job
 from tests.support.models import write_tiny_model, write_token_rows
 
@@ -12,9 +14,16 @@ def test_a_ray_actor_on_a_real_gpu_gives_the_bytes_of_a_run_without_ray(tmp_path
             rows,
             engine={"device": "auto", "gpuMemoryUtilization": 0.1},
             calibration={"kvCache": {"granularity": "per-head", "search": SEARCH}},
+            quantization={"scheme": "fp8-static", "kvCache": {}},
+            verification={"dataset": {"samples": 4}},
         )
         for name in ("with-ray", "without")
     )
     output = run_on_ray(with_ray, "--num-cpus=1 --num-gpus=1")
     run_command("run", without)
     assert contents(output / "calibration") == contents(without.parent / "out/calibration")
+    reports = (
+        json.loads((job.parent / "out/report.json").read_text()) for job in (with_ray, without)
+    )
+    first, second = (report["kl"] for report in reports)
+    assert 0 < first == second

@@ -21,11 +21,15 @@ SEARCH = {"samples": SEARCHED, "minMultiplier": 0.3, "maxMultiplier": 4, "steps"
 
 
 def write_job(folder, model, rows, /, **sections):
-    """The output is `folder`/out. Each of `sections` updates that section of the spec."""
+    """The output is `folder`/out. Each of `sections` updates that section of the spec.
+
+    Verification starts two more engines, and is off unless it is among them.
+    """
     spec = {
         "model": {"uri": str(model)},
         "dataset": {"uri": str(rows), "samples": len(LENGTHS)},
         "engine": {"device": "cpu", "maxBatchedTokens": 64},
+        "verification": {"enabled": "verification" in sections},
         "output": {"uri": "out"},
     }
     for name, fields in sections.items():

@@ -11,7 +11,6 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 
@@ -25,8 +24,8 @@ UNITS = 6
 class StandIn:
     """Each rank holds its first unit until the test has lost a node, or replaced it."""
 
-    def __init__(self, spec, _plan):
-        self.folder = spec.folder
+    def __init__(self, folder):
+        self.folder = folder
 
     def start_in(self, group):
         import ray
@@ -70,13 +69,11 @@ def drive(folder):
         return [unit for unit in units if not (folder / f"unit-{unit.index}").exists()]
 
     units = [Unit(index=index, batches=[[8]], histograms=False) for index in range(UNITS)]
-    spec = SimpleNamespace(
-        folder=folder, parallelism=Parallelism(data_parallel=2, tensor_parallel=2)
-    )
-    plan = SimpleNamespace(engine=SimpleNamespace(device="cuda"))
+    parallelism = Parallelism(data_parallel=2, tensor_parallel=2)
     with joined_cluster(ray_nodes.ADDRESS):
         meter = Meter(UNITS, units, time.monotonic, lambda _: None)
-        dispatch(units, RayCrew(StandIn, spec, plan, 60), unfinished, meter)
+        crew = RayCrew(StandIn, (folder,), parallelism, "cuda", 60)
+        dispatch(units, crew, unfinished, meter)
 
 
 def node(label, gpus):

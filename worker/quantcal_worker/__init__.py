@@ -7,4 +7,6 @@ Data moves one way, and `stages` tells the story:
     collect            what the engine's taps see is reduced on the device
     statistics         partial results merge into the JSON artifacts
     checkpoint         the source's tensors and the artifacts become a checkpoint
+    verification       vLLM serves the source and the checkpoint, and a gate compares them
+    report             all of it becomes report.json and report.html
 """

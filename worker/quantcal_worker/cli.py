@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -9,10 +10,11 @@ from typing import Annotated, NamedTuple
 import typer
 
 from quantcal_api import locations
-from quantcal_api.outcome import PlanSummary
+from quantcal_api.outcome import ExitCode, Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
 from quantcal_worker.engine.environment import NO_TELEMETRY
+from quantcal_worker.errors import StageError
 from quantcal_worker.reporting import conclude
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,7 +22,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 JobFile = Annotated[Path, typer.Argument(help="A CalibrationJob, or an AngelSlim config.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another job's results.")]
 RayAddress = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Calibrate on this Ray cluster.")
+    str | None, typer.Option(metavar="HOST:PORT", help="Run vLLM on this Ray cluster.")
+]
+WaitForNodes = Annotated[
+    int, typer.Option(min=0, metavar="SECONDS", help="Wait for missing or lost Ray nodes.")
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
 OutcomeFile = Annotated[Path | None, typer.Option(help="Write how the stage ended here, as JSON.")]
@@ -51,14 +56,11 @@ def run(
 ) -> None:
     """Run every stage from this machine."""
 
-    def action() -> None:
+    def action() -> Outcome:
         spec, address = _load(job, overwrite=overwrite, ray_address=ray_address, verbose=verbose)
         from quantcal_worker.stages.pipeline import run
 
-        run(spec, address)
-        print(f"Artifacts:  {locations.statistics_uri(spec)}")
-        if spec.quantization:
-            print(f"Checkpoint: {locations.model_uri(spec.output)}")
+        return _reported(spec, lambda: run(spec, address))
 
     conclude(action, None)
 
@@ -74,9 +76,8 @@ def plan(
         from quantcal_worker.stages.prepare import check, summarize
 
         checked = check(spec)
-        facts = summarize(spec, checked.plan).model_dump()
+        facts = summarize(spec, checked).model_dump(exclude_none=True)
         if checked.blueprint:
-            facts["checkpointBytes"] = checked.blueprint.size_bytes
             facts["tensorParallelSizes"] = checked.blueprint.tensor_parallel_sizes
         width = max(map(len, facts)) + 2
         lines = (f"{name + ':':<{width}}{value}" for name, value in facts.items())
@@ -95,11 +96,11 @@ def convert(config: Annotated[Path, typer.Argument(help="AngelSlim's flat YAML."
 def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFile = None) -> None:
     """Check the job, claim its output and store its plan."""
 
-    def action() -> PlanSummary:
+    def action() -> Outcome:
         from quantcal_worker.stages.prepare import prepare, summarize
 
         spec = _load(job, overwrite=overwrite).spec
-        return summarize(spec, prepare(spec))
+        return Outcome(plan=summarize(spec, prepare(spec)))
 
     conclude(action, outcome_file)
 
@@ -108,9 +109,7 @@ def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFil
 def calibrate(
     job: JobFile,
     ray_address: RayAddress = None,
-    wait_for_nodes: Annotated[
-        int, typer.Option(min=0, metavar="SECONDS", help="Wait for missing or lost Ray nodes.")
-    ] = 0,
+    wait_for_nodes: WaitForNodes = 0,
     progress_port: Annotated[
         int | None,
         typer.Option(min=1, max=65535, metavar="PORT", help="Serve progress here, over HTTP."),
@@ -158,6 +157,42 @@ def quantize(
         quantize(_load(job).spec, index)
 
     conclude(action, outcome_file)
+
+
+@app.command()
+def verify(
+    job: JobFile,
+    ray_address: RayAddress = None,
+    wait_for_nodes: WaitForNodes = 0,
+    verbose: Verbose = False,
+    outcome_file: OutcomeFile = None,
+) -> None:
+    """Measure the checkpoint in vLLM, write the report, and publish it if it passes."""
+
+    def action() -> Outcome:
+        from quantcal_worker.stages.verify import verify
+
+        spec, address = _load(job, verbose=verbose)
+        return _reported(spec, lambda: verify(spec, ray_address or address, wait_for_nodes))
+
+    conclude(action, outcome_file)
+
+
+def _reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
+    """For stages that end with a report, as they do when the checkpoint is rejected too."""
+    from quantcal_worker.report.assemble import load
+    from quantcal_worker.report.summary import summarize
+
+    failure = None
+    try:
+        stages()
+    except StageError as error:
+        if error.cause.exit_code is not ExitCode.REJECTED:
+            raise
+        failure = error.failure
+    report = load(spec)
+    print(summarize(report, locations.report_uri(spec.output)))
+    return Outcome(failure=failure, accuracy=report.accuracy)
 
 
 class _Request(NamedTuple):

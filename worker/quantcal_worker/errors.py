@@ -1,6 +1,6 @@
 """The one exception that stages raise on purpose."""
 
-from quantcal_api.outcome import Cause
+from quantcal_api.outcome import Cause, Failure
 
 
 class StageError(Exception):
@@ -11,6 +11,10 @@ class StageError(Exception):
         super().__init__(cause, message)
         self.cause = cause
         self.message = message
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(cause=self.cause, message=self.message)
 
     def __str__(self) -> str:
         return self.message

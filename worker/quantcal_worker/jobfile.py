@@ -25,7 +25,7 @@ Section = TypeVar("Section", bound=ApiModel)
 _HEADER = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND}
 
 # Left empty these would be read as absent, when whoever wrote them wanted the defaults.
-_SWITCHES = ("kvCache", "search", "quantization")
+_SWITCHES = ("kvCache", "search", "quantization", "serving")
 
 
 class _Loader(yaml.SafeLoader):
@@ -71,6 +71,9 @@ def load_job(path: Path) -> LoadedJob:
         output=_anchored(spec.output, base, "uri", "calibration_uri", "model_uri"),
         dataset=spec.dataset and _anchored(spec.dataset, base, "uri"),
     )
+    if (held_out := spec.verification.dataset).uri:
+        verification = spec.verification.changed(dataset=_anchored(held_out, base, "uri"))
+        spec = spec.changed(verification=verification)
     return LoadedJob(spec, flat)
 
 
@@ -110,6 +113,7 @@ def _refuse_credentials(spec: Spec) -> None:
     uris = {
         "model.uri": spec.model.uri,
         "dataset.uri": spec.dataset and spec.dataset.uri,
+        "verification.dataset.uri": spec.verification.dataset.uri,
         "calibration.from": spec.calibration.from_,
         "output.uri": spec.output.uri,
         "output.calibrationUri": spec.output.calibration_uri,

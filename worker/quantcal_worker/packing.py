@@ -6,6 +6,10 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
+def spans(total: int, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, total)) for start in range(0, total, step))
+
+
 def pack(
     items: Iterable[Item], size: Callable[[Item], int], budget: int, most: int | None = None
 ) -> Iterator[list[Item]]:

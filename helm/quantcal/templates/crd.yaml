@@ -507,7 +507,7 @@ spec:
                         description: Draw the rows of `uri` at random, repeatably.
                       maxLength:
                         maximum: 131072
-                        minimum: 2
+                        minimum: 3
                         type: integer
                         description: Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower.
                   maxKl:
@@ -1924,9 +1924,10 @@ spec:
                 type: integer
                 default: 3
               provisioningDeadlineSeconds:
-                description: 'Fail the job when a stage''s Ray pods have taken this long to start. Time in a queue does not
+                description: 'Fail the job when the pods that hold a stage''s GPUs have taken this long to start. Time in
+                  a
 
-                  count.'
+                  queue does not count.'
                 maximum: 2147483647
                 minimum: 1
                 type: integer

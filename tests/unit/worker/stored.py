@@ -25,7 +25,7 @@ def prepare_and_merge(job, cache_peaks=None):
     `cache_peaks` gives, for a KV site, the largest value of each of its slots.
     """
     spec = load_spec(job)
-    plan = prepare(spec)
+    plan = prepare(spec).plan
     widths = input_widths(SourceModel(spec.model, spec.storage)) if spec.quantization else {}
     for unit in plan.units:
         statistics = {name: _range(name, unit, cache_peaks) for name in plan.needed_sites}

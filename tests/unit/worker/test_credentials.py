@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcal_worker.engine.arguments import check_user_arguments
+from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.masking import mask
 from quantcal_worker.stages import merge
 from tests.support.object_store import Agreeable, object_store
@@ -85,7 +85,7 @@ def test_engine_arguments_cannot_trust_remote_code(failure, job, arguments):
 
 def test_arguments_about_the_models_tokens_are_no_credentials():
     arguments = {"max_num_scheduled_tokens": 8, "tokenizer_mode": "auto", "masked_token_ids": [1]}
-    assert check_user_arguments(arguments) == arguments
+    assert check_user_arguments(arguments, "engine.args") == arguments
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def reusing(tmp_path, model):
             "model": {"uri": str(model)},
             "calibration": {"from": str(folder)},
             "quantization": WITH_KV,
+            "verification": {"enabled": False},
             "output": {"uri": "new"},
         }
         document = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob"}
@@ -120,7 +121,8 @@ def test_a_copy_of_the_model_gets_the_first_job_s_checkpoint(
     assert result.exit_code == 0, result.stderr
     assert checkpoint(tmp_path / "new/model") == checkpoint(tmp_path / "out/model")
     assert contents(earlier) == before
-    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["model", "work"]
+    written = sorted(path.name for path in (tmp_path / "new").iterdir())
+    assert written == ["model", "report.html", "report.json", "work"]
 
 
 def test_a_job_that_collected_all_serves_another_scheme(job, reusing, quantcal):
@@ -233,7 +235,8 @@ def test_angelslim_s_config_and_statistics_give_its_checkpoint(theirs, moe, quan
     paths = {"model_path": moe, "output_dir": theirs, "output_fp8_hf_path": tmp_path / "fp8"}
     (tmp_path / "flat.yaml").write_text(yaml.safe_dump({k: str(v) for k, v in paths.items()}))
 
-    result = quantcal("run", tmp_path / "flat.yaml")
+    result = quantcal("prepare", tmp_path / "flat.yaml")
+    assert quantcal("quantize", tmp_path / "flat.yaml").exit_code == 0
     assert result.exit_code == 0, result.stderr
     assert "the weights cannot be checked" in result.stderr
     assert f"no token reached {LAYERS} of the experts" in result.stderr

@@ -37,6 +37,7 @@ def _from_statistics(config: FlatConfig, folder: str) -> Section:
     has_kv = config.kv_granularity != "none" and _may_hold_kv_ranges(folder)
     return {
         "model": {"uri": _model(config.input_bf16_hf_path or _required(config, "model_path"))},
+        "parallelism": _parallelism(config),
         "calibration": {"from": folder},
         "quantization": _quantization(config, has_kv=has_kv),
         "output": {"uri": f"{checkpoint}/{_HIDDEN}", "modelUri": checkpoint},

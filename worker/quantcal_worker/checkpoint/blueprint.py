@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import torch
+
 from quantcal_api.outcome import Cause
 from quantcal_api.schemes import Scheme
 from quantcal_api.spec import Quantization, Spec
@@ -16,6 +18,7 @@ from quantcal_worker.checkpoint.inventory import Inventory
 from quantcal_worker.checkpoint.kv_cache import cached_sides, kv_forms
 from quantcal_worker.checkpoint.layout import Shard, lay_out
 from quantcal_worker.checkpoint.methods import Refinements, refinements_of
+from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.checkpoint.selection import Group, Selection, select
 from quantcal_worker.checkpoint.stream import Entry
 from quantcal_worker.errors import StageError
@@ -94,17 +97,30 @@ class Blueprint:
         """In the order in which `conversion` makes them."""
         return {name: entry for name, entry, _ in self._declared(shard)}
 
+    def kv_scales(self, scales: Scales) -> dict[str, torch.Tensor]:
+        """As they are written, in the order of `caches`."""
+        return {
+            self.format.KV_TENSOR.format(attention=attention, side=side): self.format.kv_scale(
+                scales.of_cache(attention, side, per_head=self.kv_forms[side] == "per-head"),
+                self.inventory.model_dtype,
+            )
+            for attention, side in self.caches
+        }
+
+    @cached_property
+    def config(self) -> Document:
+        return self.source.config.unquantized().document | self.format.settings(self._contents)
+
     @cached_property
     def documents(self) -> dict[str, Document]:
-        """The JSON files but the index. config.json, which makes the folder loadable, is last."""
-        config = self.source.config.unquantized().document | self.format.settings(self._contents)
-        return self.format.documents(self._contents) | {CONFIG: config}
+        """The JSON files but the config and the index."""
+        return self.format.documents(self._contents)
 
     @property
     def weight_files(self) -> list[str]:
         return [shard.file for shard in self.shards] + [self.format.KV_FILE] * bool(self.caches)
 
-    @property
+    @cached_property
     def size_bytes(self) -> int:
         return sum(entry.size for shard in self.shards for entry in self.entries(shard).values())
 

@@ -20,6 +20,7 @@ from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.checkpoint.selection import Group
 from quantcal_worker.checkpoint.stream import Piece
 from quantcal_worker.errors import StageError
+from quantcal_worker.packing import spans
 from quantcal_worker.source.tensors import StoredTensor
 from quantcal_worker.statistics.channel_file import ChannelFile
 
@@ -97,8 +98,8 @@ class _Layer:
         inventory = self.blueprint.inventory
         if self.device.type == "cpu":
             return inventory.load(name)
-        spans = _row_spans(inventory.tensors[name])
-        return torch.cat([inventory.load(name, span).to(self.device) for span in spans])
+        pieces = _row_spans(inventory.tensors[name])
+        return torch.cat([inventory.load(name, span).to(self.device) for span in pieces])
 
     def _by_chunks(
         self, work: Callable[[torch.Tensor, slice], torch.Tensor], member: str, weight: torch.Tensor
@@ -110,7 +111,7 @@ class _Layer:
             return work(self.factors.folded(f"{member}.weight", weight[rows].float(), rows), rows)
 
         blocks = max(1, self.processor.chunk_weights // weight.shape[1] // BLOCK)
-        return list(self.processor.pool.map(run, _spans(len(weight), blocks * BLOCK)))
+        return list(self.processor.pool.map(run, spans(len(weight), blocks * BLOCK)))
 
     def _peak(self, member: str, weight: torch.Tensor) -> float:
         peaks = self._by_chunks(lambda chunk, _: chunk.abs().max(), member, weight)
@@ -127,9 +128,7 @@ class _Layer:
             peak = float((profile.peaks / factors).max())
         else:
             peak = self.scales.input_peak(group.name)
-        return scaling.scale_for(
-            torch.tensor([peak], dtype=torch.float64), group.method.inputs.number, dtype
-        )
+        return scaling.input_scale(peak, group.method.inputs.number, dtype)
 
     def _rounded(
         self,
@@ -179,8 +178,4 @@ def _row_spans(stored: StoredTensor) -> Iterable[range | None]:
     """None stands for the whole."""
     if stored.size <= _COPIED_AT_ONCE:
         return [None]
-    return _spans(stored.shape[0], max(1, _COPIED_AT_ONCE * stored.shape[0] // stored.size))
-
-
-def _spans(total: int, step: int) -> Iterator[range]:
-    return (range(start, min(start + step, total)) for start in range(0, total, step))
+    return spans(stored.shape[0], max(1, _COPIED_AT_ONCE * stored.shape[0] // stored.size))

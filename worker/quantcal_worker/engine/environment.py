@@ -4,6 +4,9 @@ import logging
 import os
 from typing import Literal
 
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Parallelism
+from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Device
 
 DEVICE_VARIABLE = "QUANTCAL_DEVICE"
@@ -50,6 +53,15 @@ def resolve_device(asked: Device | Literal["auto"]) -> Device:
     if asked != "auto":
         return asked
     return "cuda" if count_gpus() else "cpu"
+
+
+def check_gpus_here(device: Device, parallelism: Parallelism) -> None:
+    replicas, width = parallelism.data_parallel, parallelism.tensor_parallel
+    if device == "cuda" and replicas * width > (gpus := count_gpus()):
+        raise StageError(
+            Cause.INVALID_PARALLELISM,
+            f"DP={replicas} x TP={width} needs {replicas * width} GPUs, but {gpus} are here",
+        )
 
 
 def variables(device: Device) -> dict[str, str]:

@@ -25,8 +25,20 @@ _UNLOADABLE = ("ValueError", "ValidationError", "NotImplementedError", "KeyError
 KILLED_FOR_MEMORY = "running low on memory"
 """Ray's words when it kills a process to save the node. They are never about a GPU."""
 
+_NO_KERNEL = (
+    "Failed to find a kernel",
+    "not supported for the current GPU",
+    "MoE backend supports the deployment",
+    "no kernel image is available",
+    "compiled with an unsupported toolchain",
+)
+
 _DISTURBED = "Error in memory profiling"
 """Another process freed GPU memory at the wrong moment."""
+
+
+class NoKernelError(StageError):
+    """vLLM cannot run a scheme on this hardware, though it might on other."""
 
 
 class _NoteWriter(logging.Handler):
@@ -50,10 +62,9 @@ def explained_start() -> Iterator[None]:
         except Exception as error:
             text = note.read() or _describe(error)
             _refuse_if_out_of_memory(text)
-            if any(name in text for name in _UNLOADABLE) and _DISTURBED not in text:
-                raise StageError(
-                    Cause.INVALID_MODEL, f"vLLM cannot load the model: {text}"
-                ) from error
+            if any(sign in text for sign in (*_UNLOADABLE, *_NO_KERNEL)) and _DISTURBED not in text:
+                kind = NoKernelError if any(sign in text for sign in _NO_KERNEL) else StageError
+                raise kind(Cause.INVALID_MODEL, f"vLLM cannot load the model: {text}") from error
             raise StageError(Cause.WORKER_FAULT, f"vLLM failed to start: {text}") from error
 
 

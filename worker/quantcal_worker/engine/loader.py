@@ -1,4 +1,4 @@
-"""Feeds vLLM a source that was saved as transformers holds it in memory, with stacked experts."""
+"""Feeds vLLM tensors that it could not read as they are stored."""
 
 import copy
 import json
@@ -10,17 +10,23 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from quantcal_worker.engine.arguments import UNSTACKING_FORMAT
-from quantcal_worker.source.model import CONFIG
+from quantcal_api.spec import Quantization
+from quantcal_worker.checkpoint.restoring import restore
+from quantcal_worker.engine.arguments import RESTORING_FILE, RESTORING_FORMAT, UNSTACKING_FORMAT
+from quantcal_worker.source.model import CONFIG, INDEX
 from quantcal_worker.source.stacked import as_published
 from quantcal_worker.source.tensors import StoredTensor
 
 
-class _UnstackingLoader(DefaultModelLoader):
+class _SafetensorsLoader(DefaultModelLoader):
     def __init__(self, load_config: Any) -> None:
         plain = copy.copy(load_config)
         plain.load_format = "safetensors"
         super().__init__(plain)
+
+
+class _UnstackingLoader(_SafetensorsLoader):
+    """For a source that was saved as transformers holds it in memory, with stacked experts."""
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         # vLLM gives a draft's config another model type.
@@ -33,5 +39,16 @@ class _UnstackingLoader(DefaultModelLoader):
                 yield published, values.view(piece.shape)
 
 
-def register_loader() -> None:
+class _RestoringLoader(_SafetensorsLoader):
+    """For a checkpoint that vLLM has no loader or no kernel for. It gets the weights as floats."""
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        folder = Path(model_config.model)
+        quantization = Quantization.model_validate_json((folder / RESTORING_FILE).read_bytes())
+        names = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        return restore(quantization, names, super().get_all_weights(model_config, model))
+
+
+def register_loaders() -> None:
     register_model_loader(UNSTACKING_FORMAT)(_UnstackingLoader)
+    register_model_loader(RESTORING_FORMAT)(_RestoringLoader)

@@ -37,21 +37,21 @@ def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
         raise StageError(Cause.INVALID_MODEL, f"vLLM cannot read {source.uri}: {text}") from error
 
 
-def check_arguments(arguments: dict[str, Any]) -> None:
+def check_arguments(arguments: dict[str, Any], field: str) -> None:
     if not arguments:
         return
     from vllm.engine.arg_utils import EngineArgs
 
-    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(EngineArgs)}
+    types: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(EngineArgs)}
     for name, value in arguments.items():
         if name not in types:
             near = difflib.get_close_matches(name, types, n=1)
             hint = f". Did you mean {near[0]}?" if near else ""
-            raise StageError(Cause.INVALID_SPEC, f"engine.args: vLLM has no argument {name}{hint}")
+            raise StageError(Cause.INVALID_SPEC, f"{field}: vLLM has no argument {name}{hint}")
         # vLLM builds its nested settings from mappings itself.
         if types[name] in _PLAIN_TYPES:
             try:
                 TypeAdapter(types[name]).validate_python(value, strict=True)
             except ValidationError as error:
                 problem = error.errors()[0]["msg"]
-                raise StageError(Cause.INVALID_SPEC, f"engine.args.{name}: {problem}") from error
+                raise StageError(Cause.INVALID_SPEC, f"{field}.{name}: {problem}") from error

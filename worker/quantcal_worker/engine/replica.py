@@ -8,6 +8,7 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.shutdown import shut_down
 from quantcal_worker.planning.plan import EngineSettings, Unit
 from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.statistics.observation import Statistics
@@ -50,4 +51,4 @@ class Replica:
             raise RuntimeError(f"its scheduler never ran a sample of unit {unit.index}")
 
     def close(self) -> None:
-        self.llm.llm_engine.engine_core.shutdown()
+        shut_down(self.llm)

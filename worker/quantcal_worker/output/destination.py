@@ -11,6 +11,11 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
 from quantcal_worker.storage import Folder
 
+OVERWRITE_ADVICE = (
+    "Choose another output, or replace what is there by setting output.overwrite (--overwrite on "
+    "the command line)"
+)
+
 
 class Claim(ApiModel):
     format_version: Literal[1] = 1
@@ -87,7 +92,5 @@ class Destination:
 
     def _taken(self, content: str) -> StageError:
         return StageError(
-            Cause.OUTPUT_TAKEN,
-            f"{self.folder.uri} holds {content}. Choose another output, or replace them by "
-            "setting output.overwrite (--overwrite on the command line)",
+            Cause.OUTPUT_TAKEN, f"{self.folder.uri} holds {content}. {OVERWRITE_ADVICE}"
         )

@@ -10,6 +10,7 @@ from itertools import accumulate, islice
 import numpy as np
 import safetensors.numpy
 
+from quantcal_worker.output.usage import Usage
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.statistics import codec
@@ -20,6 +21,10 @@ from quantcal_worker.storage import Folder
 @dataclass(frozen=True)
 class Work:
     folder: Folder
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.folder / "usage")
 
     def write_plan(self, plan: Plan, samples: Sequence[TokenIds]) -> None:
         stored, remaining = (self.folder / "units").files(), iter(samples)

@@ -1,4 +1,4 @@
-"""The three folders of a job's output, and how a later stage finds what `prepare` left there."""
+"""The folders of a job's output, and how a later stage finds what `prepare` left there."""
 
 from contextlib import suppress
 
@@ -8,12 +8,14 @@ from quantcal_api import locations
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.errors import StageError
-from quantcal_worker.output.destination import Claim, Destination
+from quantcal_worker.output.destination import OVERWRITE_ADVICE, Claim, Destination
 from quantcal_worker.output.work import Work
 from quantcal_worker.planning.plan import Plan, Unit, digest, request_digest
 from quantcal_worker.statistics import names
 from quantcal_worker.statistics.ranges import folder_digest
 from quantcal_worker.storage import Folder
+
+REPORTS = (locations.REPORT_DATA, locations.REPORT_PAGE)
 
 
 class Workspace:
@@ -25,6 +27,7 @@ class Workspace:
             Folder.open(locations.calibration_uri(output), storage), "calibration"
         )
         self.model = Destination(Folder.open(locations.model_uri(output), storage), "model")
+        self.root = Folder.open(output.uri, storage)
         earlier = spec.calibration.from_
         self.reused = Folder.open(earlier, storage) if earlier else None
 
@@ -40,6 +43,15 @@ class Workspace:
                     Cause.INVALID_SPEC,
                     f"{folder.uri} is inside {name}: choose another output",
                 )
+
+    def check_no_other_report(self) -> None:
+        """A job's own comes with a folder that it has claimed."""
+        found = [name for name in REPORTS if name in self.root.files()]
+        if found and not (self.calibration.holder() or self.model.holder()):
+            raise StageError(
+                Cause.OUTPUT_TAKEN,
+                f"{self.root.uri} holds a {found[0]} that is not this job's. {OVERWRITE_ADVICE}",
+            )
 
     def calibration_claim(self, plan: Plan) -> Claim:
         recipe = digest(self._spec.calibration)

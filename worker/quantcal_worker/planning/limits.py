@@ -60,13 +60,17 @@ def check_kv_scales(asked: KvQuantization, coverage: Coverage, origin: str) -> N
             )
 
 
-def resolve_max_length(config: ModelConfig, asked: int | None) -> int:
+def resolve_max_length(
+    config: ModelConfig,
+    asked: int | None,
+    field: str = "dataset.maxLength",
+    default: int = DEFAULT_MAX_LENGTH,
+) -> int:
     limit = config.max_length
     if asked is None:
-        return min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
+        return min(default, limit or default)
     if limit and asked > limit:
         raise StageError(
-            Cause.INVALID_SPEC,
-            f"dataset.maxLength {asked} is above the model's limit: use {limit} or less",
+            Cause.INVALID_SPEC, f"{field} {asked} is above the model's limit: use {limit} or less"
         )
     return asked

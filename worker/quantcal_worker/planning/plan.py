@@ -72,6 +72,35 @@ class Signature(ApiModel):
         return "the weights differ" if self.weights != other.weights else None
 
 
+RowOrigin = Literal["own", "unused", "calibration", "built-in", "random"]
+"""verification.dataset; rows of the dataset that calibration did not use; for want of those, rows
+that it did use; with no dataset at all, our own texts; with no tokenizer either, random ids."""
+
+
+class Baseline(ApiModel):
+    """All that changes what the source predicts. Any checkpoint of it can be held against that."""
+
+    version: str
+    device: Device
+    dtype: str
+    tensor_parallel: int
+    draft: bool
+    args: dict[str, Any]
+    rows: RowOrigin
+    lengths: list[int]
+    tokens: str
+    """A digest of the rows."""
+
+
+class VerificationPlan(ApiModel):
+    baseline: Baseline
+    tensor_parallel: int
+    args: dict[str, Any]
+    emulated: str | None
+    """Why the checkpoint cannot be served as it is."""
+    notes: list[str]
+
+
 class Plan(ApiModel):
     format_version: Literal[1] = 1
     fingerprint: str
@@ -89,6 +118,7 @@ class Plan(ApiModel):
     coverage: Coverage
     reused: str | None = None
     """The digest of the statistics in `calibration.from`. Such a plan has no engine or units."""
+    verification: VerificationPlan | None = None
 
     @property
     def engine(self) -> EngineSettings:
@@ -125,4 +155,6 @@ def request_digest(spec: Spec) -> str:
         spec.engine.changed(gpu_memory_utilization=1),
         spec.calibration,
         spec.quantization and spec.quantization.changed(parallelism=1),
+        # The limits are applied afresh each time.
+        spec.verification.changed(max_kl=None, max_perplexity_increase=0),
     )

@@ -1,14 +1,12 @@
 """Checks a job and plans it. No engine starts, and nothing is written to the output."""
 
-import hashlib
 from importlib.metadata import version
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvCalibration, Spec
-from quantcal_worker import progress
 from quantcal_worker.checkpoint.methods import refinements_of
 from quantcal_worker.engine import preflight
-from quantcal_worker.engine.arguments import check_user_arguments
+from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import (
     check_source_type,
@@ -24,9 +22,9 @@ from quantcal_worker.planning.plan import (
     digest,
     request_digest,
 )
-from quantcal_worker.planning.rows import read_rows
+from quantcal_worker.planning.samples import read_samples
 from quantcal_worker.planning.signature import sign
-from quantcal_worker.planning.tokens import Encoder, TokenIds
+from quantcal_worker.planning.tokens import TokenIds, token_digest
 from quantcal_worker.planning.units import cut_into_units, with_moments
 from quantcal_worker.source.model import SourceModel
 
@@ -34,22 +32,21 @@ from quantcal_worker.source.model import SourceModel
 def make_plan(
     spec: Spec, source: SourceModel, device: Device, needed_sites: list[str]
 ) -> tuple[Plan, list[TokenIds]]:
-    _check_model(spec, source, device)
-    samples = _read_samples(spec, source)
+    assert spec.dataset, "the spec requires one unless there is calibration.from"
+    check_model(spec, source, device)
+    length = resolve_max_length(source.config, spec.dataset.max_length)
+    samples = read_samples(spec, source, spec.dataset, length)
     engine = _engine_settings(spec, source, device)
-    preflight.check_arguments(engine.args)
+    preflight.check_arguments(engine.args, "engine.args")
     lengths = [len(sample) for sample in samples]
     searched = _searched_samples(spec.calibration.kv_cache, len(samples))
     units = cut_into_units(lengths, engine.max_batched_tokens, searched)
     if engine.observe_channels:
         units = with_moments(units)
 
-    token_hash = hashlib.sha256()
-    for sample in samples:
-        token_hash.update(sample.tobytes())
     identity = model_identity(source)
     plan = Plan(
-        fingerprint=digest(identity, token_hash.hexdigest(), engine, units),
+        fingerprint=digest(identity, token_digest(samples), engine, units),
         request=request_digest(spec),
         commit=source.origin.commit,
         model_identity=identity,
@@ -86,7 +83,7 @@ def open_planned_source(spec: Spec, plan: Plan) -> SourceModel:
     return source
 
 
-def _check_model(spec: Spec, source: SourceModel, device: Device) -> None:
+def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
     check_tensor_parallel(source.config, spec.parallelism.tensor_parallel)
     check_source_type(source.config, source.uri, device)
     preflight.check_config(source, trust_remote_code=spec.model.trust_remote_code)
@@ -94,20 +91,9 @@ def _check_model(spec: Spec, source: SourceModel, device: Device) -> None:
         raise StageError(Cause.INVALID_MODEL, f"the weights of {source.uri} hold no tensors")
 
 
-def _read_samples(spec: Spec, source: SourceModel) -> list[TokenIds]:
-    assert spec.dataset, "the spec requires one unless there is calibration.from"
-    encoder = Encoder(
-        source,
-        trust_remote_code=spec.model.trust_remote_code,
-        max_length=resolve_max_length(source.config, spec.dataset.max_length),
-    )
-    samples = [encoder.encode(row) for row in read_rows(spec.dataset, spec.storage)]
-    if len(samples) < spec.dataset.samples:
-        progress.warn(
-            f"{spec.dataset.samples} samples were asked for, "
-            f"but {spec.dataset.uri} has only {len(samples)}"
-        )
-    return samples
+def resolve_dtype(spec: Spec, device: Device) -> str:
+    # Few CPUs have fast 16-bit arithmetic.
+    return "float32" if spec.engine.dtype == "auto" and device == "cpu" else spec.engine.dtype
 
 
 def _searched_samples(kv_cache: KvCalibration, available: int) -> int:
@@ -119,8 +105,7 @@ def _engine_settings(spec: Spec, source: SourceModel, device: Device) -> EngineS
     return EngineSettings(
         version=version("vllm"),
         device=device,
-        # Few CPUs have fast 16-bit arithmetic.
-        dtype="float32" if engine.dtype == "auto" and device == "cpu" else engine.dtype,
+        dtype=resolve_dtype(spec, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
         max_batched_tokens=engine.max_batched_tokens,
         dummy_weights=engine.dummy_weights,
@@ -128,5 +113,5 @@ def _engine_settings(spec: Spec, source: SourceModel, device: Device) -> EngineS
         observe_channels=spec.calibration.collect == "all"
         or bool(spec.quantization and refinements_of(spec.quantization)),
         mtp=calibrates_mtp(spec, source),
-        args=check_user_arguments(engine.args),
+        args=check_user_arguments(engine.args, "engine.args"),
     )

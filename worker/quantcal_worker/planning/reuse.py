@@ -117,7 +117,7 @@ class Reuse:
 def _unused_settings(spec: Spec) -> list[str]:
     default = Calibration()
     given = {
-        "dataset": spec.dataset is not None,
+        "dataset": spec.dataset and not (spec.verifies and spec.verification.dataset.uri is None),
         "calibration.collect": spec.calibration.collect != default.collect,
         "calibration.kvCache": spec.calibration.kv_cache != default.kv_cache,
     }

@@ -1,7 +1,9 @@
 """Turns a row into token ids. The tokenizer is loaded only if some row needs it."""
 
+import hashlib
 import json
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -19,7 +21,13 @@ TokenIds = NDArray[np.int32]
 # Some chat templates print today's date. A job that is resumed tomorrow needs the same tokens.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _TEMPLATE_DATE = datetime(2025, 1, 1)
-_TOKENIZER_FILES = ("tokenizer", "vocab", "spiece", "tiktoken")
+
+
+def token_digest(samples: Iterable[TokenIds]) -> str:
+    total = hashlib.sha256()
+    for sample in samples:
+        total.update(sample.tobytes())
+    return total.hexdigest()
 
 
 class Encoder:
@@ -80,7 +88,7 @@ class Encoder:
     @cached_property
     def _tokenizer(self) -> Any:
         # Without its files, transformers builds an empty tokenizer and says nothing.
-        if not any(name.startswith(_TOKENIZER_FILES) for name in self._source.side_files):
+        if not self._source.has_tokenizer:
             raise StageError(
                 Cause.INVALID_MODEL,
                 f"{self._source.uri} has no tokenizer, so the rows must hold `input_ids`",

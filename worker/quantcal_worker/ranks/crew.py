@@ -15,10 +15,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quantcal_api.locations import REPLICA_LABEL
 from quantcal_api.outcome import Cause
-from quantcal_api.spec import Spec
+from quantcal_api.spec import Parallelism
 from quantcal_worker.engine import environment
 from quantcal_worker.errors import StageError
-from quantcal_worker.planning.plan import Plan, Unit
+from quantcal_worker.planning.plan import Device, Unit
 from quantcal_worker.ranks.dispatch import Loss, Report
 from quantcal_worker.ranks.losses import read_failure
 from quantcal_worker.ranks.placement import align, place
@@ -66,15 +66,23 @@ class _Member:
 
 
 class RayCrew:
-    def __init__(self, rank_class: type, spec: Spec, plan: Plan, wait_for_nodes: int) -> None:
-        self.size = spec.parallelism.data_parallel
+    def __init__(
+        self,
+        rank_class: type,
+        arguments: tuple[object, ...],
+        parallelism: Parallelism,
+        device: Device,
+        wait_for_nodes: int,
+    ) -> None:
+        self.size = parallelism.data_parallel
         self.expects_nodes = wait_for_nodes > 0
-        self._actor_class, self._spec, self._plan = ray.remote(rank_class), spec, plan
+        self._actor_class, self._arguments = ray.remote(rank_class), arguments
+        self._strategy, self._device = parallelism.placement_strategy, device
         self._wait_for_nodes = wait_for_nodes
-        self._unit_seconds = (
-            spec.parallelism.unit_timeout_seconds or UNIT_SECONDS[plan.engine.device]
+        self._unit_seconds = parallelism.unit_timeout_seconds or UNIT_SECONDS[device]
+        self._resource, self._sizes, self._labels = _await_nodes(
+            parallelism, device, wait_for_nodes
         )
-        self._resource, self._sizes, self._labels = _await_nodes(spec, plan, wait_for_nodes)
         self._members: dict[int, _Member] = {}
         self._ran: set[int] = set()
         self._next_inspection = self._last_active = time.monotonic()
@@ -87,7 +95,7 @@ class RayCrew:
         )
         group = ray.util.placement_group(
             [{self._resource: size} for size in self._sizes],
-            self._spec.parallelism.placement_strategy,
+            self._strategy,
             bundle_label_selector=selector,
         )
         late = Loss(
@@ -121,6 +129,17 @@ class RayCrew:
             if done and (report := self._advance(ranks[done[0]])):
                 return report
 
+    def close(self) -> None:
+        for rank in list(self._members):
+            self._dismiss(rank)
+
+    def _dismiss(self, rank: int) -> None:
+        member = self._members.pop(rank)
+        if member.actor:
+            ray.kill(member.actor)
+        # This also ends the actors that vLLM started there.
+        ray.util.remove_placement_group(member.group)
+
     def _advance(self, rank: int) -> Report | None:
         member = self._members[rank]
         try:
@@ -146,13 +165,13 @@ class RayCrew:
             num_cpus=held.get("CPU", 0),
             num_gpus=held.get("GPU", 0),
             # vLLM hands this on to its own actors, which import it before they hear from us.
-            runtime_env={"env_vars": environment.variables(self._plan.engine.device)},
+            runtime_env={"env_vars": environment.variables(self._device)},
             scheduling_strategy=PlacementGroupSchedulingStrategy(
                 member.group,
                 placement_group_bundle_index=0,
                 placement_group_capture_child_tasks=True,
             ),
-        ).remote(self._spec, self._plan)
+        ).remote(*self._arguments)
         late = Loss(
             f"its process did not start in {PROCESS_SECONDS} s: see raylet.err in its node's logs"
         )
@@ -192,12 +211,8 @@ class RayCrew:
     def _lose(self, rank: int, failure: Loss | StageError) -> Report:
         if isinstance(failure, StageError):
             raise failure from None
-        member = self._members.pop(rank)
         self._last_active = time.monotonic()
-        if member.actor:
-            ray.kill(member.actor)
-        # This also ends the actors that vLLM started there.
-        ray.util.remove_placement_group(member.group)
+        self._dismiss(rank)
         return Report(rank, failure)
 
 
@@ -205,14 +220,16 @@ def _live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _await_nodes(spec: Spec, plan: Plan, seconds: int) -> tuple[str, list[int], list[str] | None]:
+def _await_nodes(
+    parallelism: Parallelism, device: Device, seconds: int
+) -> tuple[str, list[int], list[str] | None]:
     """Whoever gives us time to wait expects nodes to come, so a shortage is then a fault."""
     deadline = time.monotonic() + seconds
     while True:
         nodes = _live_nodes()
         try:
             resources = [node["Resources"] for node in nodes]
-            resource, sizes = place(spec.parallelism, resources, plan.engine.device)
+            resource, sizes = place(parallelism, resources, device)
             break
         except StageError as error:
             if not seconds:
@@ -224,4 +241,4 @@ def _await_nodes(spec: Spec, plan: Plan, seconds: int) -> tuple[str, list[int], 
         (node["Labels"].get(REPLICA_LABEL), int(node["Resources"].get(resource, 0)))
         for node in nodes
     ]
-    return resource, sizes, align(spec.parallelism, sizes, labelled)
+    return resource, sizes, align(parallelism, sizes, labelled)

@@ -14,7 +14,7 @@ def read_failure(error: RayError, *, starting: bool, ran_before: bool) -> Loss |
     cause: BaseException = error
     while isinstance(cause, RayTaskError):
         cause = cause.cause
-    if isinstance(cause, StageError) and cause.cause.exit_code is ExitCode.FINAL:
+    if isinstance(cause, StageError) and cause.cause.exit_code is not ExitCode.FAULT:
         # These settings did fit, so what fills the GPU is left over from the lost rank.
         left_over = cause.cause is Cause.OUT_OF_GPU_MEMORY and starting and ran_before
         if not left_over:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from quantcal_api.spec import Spec
 from quantcal_worker.engine import environment
-from quantcal_worker.engine.arguments import engine_arguments
+from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.planning.planner import open_planned_source
@@ -37,7 +37,7 @@ class Rank:
         from quantcal_worker.engine.replica import Replica
 
         folder = fetch_model(self.spec, self.plan)
-        arguments = engine_arguments(self.spec, self.plan, folder, spans_bundles=spans_bundles)
+        arguments = to_calibrate(self.spec, self.plan, folder, spans_bundles=spans_bundles)
         self.replica = Replica(arguments, self.plan.engine)
 
     def run(self, unit: Unit) -> None:

@@ -18,6 +18,7 @@ from quantcal_worker.storage import File, Folder, cache_root, claim_path
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
+_TOKENIZER_FILES = ("tokenizer", "vocab", "spiece", "tiktoken")
 _WEIGHT_SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack"),
     *(".onnx", ".onnx_data", ".index.json"),
@@ -74,6 +75,10 @@ class SourceModel:
             and path.parts[0] not in other_forms
             and not any(part.startswith((".", "__pycache__")) for part in path.parts)
         }
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(name.startswith(_TOKENIZER_FILES) for name in self.side_files)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:

@@ -1,13 +1,12 @@
-"""Runs each unit that has no stored result yet. This is the only stage that holds GPUs."""
+"""Runs each unit that has no stored result yet."""
 
 import time
 from contextlib import ExitStack
 
-from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_api.status import Stage
 from quantcal_worker import progress
-from quantcal_worker.engine.environment import count_gpus, resolve_device
-from quantcal_worker.errors import StageError
+from quantcal_worker.engine.environment import check_gpus_here
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.progress_server import serve_progress
@@ -31,31 +30,23 @@ def calibrate(
         return
 
     if not ray_address:
-        check_this_machine(spec)
+        check_gpus_here(plan.engine.device, spec.parallelism)
     replicas, width = spec.parallelism.data_parallel, spec.parallelism.tensor_parallel
     progress.say(f"Starting vLLM on {plan.engine.device}, DP={replicas} x TP={width}")
     total = plan.summary.tokens
     stored = total - sum(unit.tokens for unit in units)
-    with progress.track("Calibrating tokens", total, stored) as advance, ExitStack() as serving:
+    with progress.track("Calibrating tokens", total, stored) as advance, ExitStack() as stack:
+        gpus = replicas * width if plan.engine.device == "cuda" else 0
+        stack.enter_context(workspace.work(plan.fingerprint).usage.metered(Stage.CALIBRATE, gpus))
         meter = Meter(
             plan.summary.samples, units, time.monotonic, lambda unit: advance(unit.tokens)
         )
         if progress_port:
-            serving.enter_context(serve_progress(progress_port, lambda: meter.progress))
+            stack.enter_context(serve_progress(progress_port, lambda: meter.progress))
         if ray_address or replicas > 1:
             _on_ray(spec, plan, units, meter, ray_address, wait_for_nodes)
         else:
             _in_process(spec, plan, units, meter)
-
-
-def check_this_machine(spec: Spec) -> None:
-    """For a job that is to run here, not on a cluster."""
-    replicas, width = spec.parallelism.data_parallel, spec.parallelism.tensor_parallel
-    if resolve_device(spec.engine.device) == "cuda" and replicas * width > (gpus := count_gpus()):
-        raise StageError(
-            Cause.INVALID_PARALLELISM,
-            f"DP={replicas} x TP={width} needs {replicas * width} GPUs, but {gpus} are here",
-        )
 
 
 def _in_process(spec: Spec, plan: Plan, units: list[Unit], meter: Meter) -> None:
@@ -91,4 +82,5 @@ def _on_ray(
         from quantcal_worker.ranks.crew import RayCrew
 
         work = Workspace(spec).work(plan.fingerprint)
-        dispatch(units, RayCrew(RayRank, spec, plan, wait_for_nodes), work.unfinished, meter)
+        crew = RayCrew(RayRank, (spec, plan), spec.parallelism, plan.engine.device, wait_for_nodes)
+        dispatch(units, crew, work.unfinished, meter)

@@ -5,9 +5,12 @@ from functools import reduce
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_api.status import Stage
 from quantcal_worker import progress
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan
+from quantcal_worker.report.assemble import assemble, store
 from quantcal_worker.statistics import codec, names, observation
 from quantcal_worker.statistics.artifacts import build_artifacts, unrouted_experts
 from quantcal_worker.statistics.manifest import build_manifest
@@ -18,7 +21,14 @@ def merge(spec: Spec) -> None:
     plan = workspace.load_plan()
     if workspace.is_merged():
         progress.say("The artifacts are already stored")
-        return
+    else:
+        with workspace.work(plan.fingerprint).usage.metered(Stage.MERGE, gpus=0):
+            _merge(spec, workspace, plan)
+    if spec.quantization is None:
+        store(spec, assemble(spec, plan))
+
+
+def _merge(spec: Spec, workspace: Workspace, plan: Plan) -> None:
     work = workspace.work(plan.fingerprint)
     if missing := work.unfinished(plan.units):
         raise StageError(

@@ -9,20 +9,24 @@ from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.notes import notes_on
 from quantcal_worker.engine import environment
 from quantcal_worker.output.destination import Claim, Destination
-from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.output.workspace import REPORTS, Workspace
+from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.planning.limits import check_kv_scales
 from quantcal_worker.planning.plan import Coverage, Plan
 from quantcal_worker.planning.planner import make_plan, planned_coverage
 from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.tokens import TokenIds
+from quantcal_worker.planning.verification import plan_verification
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.source.origin import FolderOrigin
+from quantcal_worker.verification.records import Records
 
 
 @dataclass(frozen=True)
 class CheckedJob:
     plan: Plan
     samples: list[TokenIds]
+    held_out: list[TokenIds]
     source: SourceModel
     blueprint: Blueprint | None
     claims: list[tuple[Destination, Claim]]
@@ -42,19 +46,28 @@ def check(spec: Spec) -> CheckedJob:
 
     samples: list[TokenIds] = []
     claims = []
+    if not reuse or spec.verifies:
+        device = environment.resolve_device(spec.engine.device)
+        environment.configure(device)  # Checking engine.args may import vLLM.
     if reuse and spec.quantization:
         plan = reuse.plan(spec.quantization, needed_sites)
     else:
-        device = environment.resolve_device(spec.engine.device)
-        environment.configure(device)  # Checking engine.args may import vLLM.
         plan, samples = make_plan(spec, source, device, needed_sites)
         claims.append((workspace.calibration, workspace.calibration_claim(plan)))
+    held_out: list[TokenIds] = []
+    if blueprint and spec.verifies:
+        rows = choose_rows(spec, source, samples)
+        plan = plan.changed(verification=plan_verification(spec, blueprint, device, rows))
+        held_out = rows.samples
+        for note in rows.notes:
+            progress.warn(note)
     if blueprint:
         claims.append((workspace.model, blueprint.claim(plan.fingerprint)))
     if not spec.output.overwrite:
         for destination, claim in claims:
             destination.check_free(claim)
-    return CheckedJob(plan, samples, source, blueprint, claims)
+        workspace.check_no_other_report()
+    return CheckedJob(plan, samples, held_out, source, blueprint, claims)
 
 
 def _draw(spec: Spec, source: SourceModel, coverage: Coverage) -> Blueprint | None:
@@ -69,14 +82,19 @@ def _draw(spec: Spec, source: SourceModel, coverage: Coverage) -> Blueprint | No
     return blueprint
 
 
-def prepare(spec: Spec) -> Plan:
+def prepare(spec: Spec) -> CheckedJob:
     job = check(spec)
     if job.source.shared_cache:
         progress.say(f"Filling the model cache with {job.plan.model_bytes / 1e9:.1f} GB")
         job.source.fetch(weights=not spec.engine.dummy_weights)
+    workspace = Workspace(spec)
+    if not all(claim.is_same_run(destination.holder()) for destination, claim in job.claims):
+        workspace.root.delete(REPORTS)  # It would speak for results that are not its own.
     for destination, claim in job.claims:
         destination.take(claim, overwrite=spec.output.overwrite)
-    Workspace(spec).work(job.plan.fingerprint).write_plan(job.plan, job.samples)
+    if job.blueprint and job.plan.verification:
+        Records.open(spec, job.plan, job.blueprint).write_rows(job.held_out)
+    workspace.work(job.plan.fingerprint).write_plan(job.plan, job.samples)
     if job.plan.reused:
         progress.say(f"Planned a checkpoint from the statistics in {spec.calibration.from_}")
     else:
@@ -84,8 +102,14 @@ def prepare(spec: Spec) -> Plan:
         progress.say(
             f"Planned {size.samples:,} samples, {size.tokens:,} tokens, {size.units:,} units"
         )
-    return job.plan
+    return job
 
 
-def summarize(spec: Spec, plan: Plan) -> PlanSummary:
-    return plan.summary.changed(calibrated=not Workspace(spec).uncalibrated(plan))
+def summarize(spec: Spec, job: CheckedJob) -> PlanSummary:
+    plan, blueprint = job.plan, job.blueprint
+    records = Records.open(spec, plan, blueprint) if blueprint and plan.verification else None
+    return plan.summary.changed(
+        calibrated=not Workspace(spec).uncalibrated(plan),
+        checkpoint_bytes=blueprint and blueprint.size_bytes,
+        measured=bool(records and records.is_complete(spec.verification.serving)),
+    )

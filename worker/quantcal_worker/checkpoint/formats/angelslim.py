@@ -1,5 +1,7 @@
 """AngelSlim's layout: vLLM's `fp8`, with KV scales in a file and under names of their own."""
 
+from collections.abc import Mapping
+
 import torch
 
 from quantcal_worker.checkpoint.formats.base import Contents, Document, KvForm
@@ -24,6 +26,10 @@ class AngelSlim(Fp8):
 
     def objection(self, contents: Contents) -> str | None:
         return None
+
+    def unknown_to_vllm(self, kv_cache: Mapping[str, KvForm]) -> str | None:
+        other = set(kv_cache.values()) - {"per-tensor"}
+        return f"AngelSlim's {min(other)} KV scales" if other else None
 
     def kv_scale(self, exact: torch.Tensor, model_dtype: torch.dtype) -> torch.Tensor:
         return exact.flatten()

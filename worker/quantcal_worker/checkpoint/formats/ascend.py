@@ -1,5 +1,6 @@
 """vllm-ascend's ModelSlim format. A file of its own lists every tensor's type."""
 
+from collections.abc import Mapping
 from typing import Final
 
 import torch
@@ -10,6 +11,7 @@ from quantcal_worker.checkpoint.formats.base import (
     Contents,
     Document,
     Format,
+    KvForm,
     Linear,
     Part,
     Quantized,
@@ -21,6 +23,8 @@ _FLOAT: Final = "FLOAT"
 
 
 class Ascend(Format):
+    SERVER = f"{Format.SERVER} --quantization ascend"
+
     def settings(self, contents: Contents) -> Document:
         return {}
 
@@ -42,6 +46,9 @@ class Ascend(Format):
         header = {"version": "1.0.0", "model_quant_type": overall, "group_size": 0}
         return {"quant_model_description.json": header | types}
 
+    def unknown_to_vllm(self, kv_cache: Mapping[str, KvForm]) -> str | None:
+        return "the ascend format"
+
     def scale_dtype(self, linear: Linear) -> torch.dtype:
         return linear.model_dtype
 
@@ -60,6 +67,17 @@ class Ascend(Format):
             "deq_scale": as_bits if linear.model_dtype is torch.float16 else as_float,
             "quant_bias": Part(torch.int32, (rows,), _integer_bias),
         }
+
+    def read(self, method: Method, parts: Mapping[str, torch.Tensor]) -> Quantized:
+        """A module that has both forms is read in the static one, which loses more."""
+        if not method.is_static:
+            return super().read(method, parts)
+        output, inputs = parts["deq_scale"], parts["input_scale"]
+        if output.dtype is torch.int64:
+            output = output.int().view(torch.float32)
+        steps = parts["quant_bias"] + parts["input_offset"] * parts["weight"].sum(1)
+        bias = steps * output if "bias" in parts else None
+        return Quantized(parts["weight"], (output / inputs)[:, None], inputs, bias)
 
 
 def _kind(method: Method) -> str:

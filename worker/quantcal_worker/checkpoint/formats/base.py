@@ -65,6 +65,7 @@ class Format(ABC):
     KV_TENSOR: ClassVar[str] = "{attention}.{side}_scale"
     FINEST_EXPERT_BLOCK: ClassVar[int] = BLOCK
     """A loader may cut experts' blocks finer, so that they can be split over more GPUs."""
+    SERVER: ClassVar[str] = "vllm serve {model} --tensor-parallel-size {size}"
 
     @abstractmethod
     def settings(self, contents: Contents) -> Document:
@@ -77,6 +78,14 @@ class Format(ABC):
     def objection(self, contents: Contents) -> str | None:
         """Why the loader could not read this checkpoint."""
         return None
+
+    def unknown_to_vllm(self, kv_cache: Mapping[str, KvForm]) -> str | None:
+        """What stock vLLM has no loader for."""
+        return None
+
+    def engine_arguments(self, kv_cache: Mapping[str, KvForm]) -> Document:
+        """What a server must be told, beyond config.json."""
+        return {}
 
     def scale_dtype(self, linear: Linear) -> torch.dtype:
         """What the loader holds a scale in. Weights are rounded against the scale as it is held."""
@@ -96,6 +105,13 @@ class Format(ABC):
         if linear.bias_dtype:
             parts["bias"] = Part(linear.bias_dtype, (linear.rows,), lambda q: q.bias)
         return parts
+
+    def read(self, method: Method, parts: Mapping[str, torch.Tensor]) -> Quantized:
+        """The reverse of `parts`, with the values that the loader's arithmetic would use."""
+        scale = parts["weight_scale"].float()
+        return Quantized(
+            parts["weight"], scale.view(len(scale), -1), parts.get("input_scale"), parts.get("bias")
+        )
 
     def kv_scale(self, exact: torch.Tensor, model_dtype: torch.dtype) -> torch.Tensor:
         """vLLM rounds it to the model's type. Rounded up here, it is served as it is written."""

@@ -1,11 +1,19 @@
 """The compressed-tensors format. A `kv_cache_scheme` turns vLLM's FP8 cache on."""
 
+from collections.abc import Mapping
 from typing import Final
 
 import torch
 
 from quantcal_worker.checkpoint import modules
-from quantcal_worker.checkpoint.formats.base import Contents, Document, Format, Linear, Part
+from quantcal_worker.checkpoint.formats.base import (
+    Contents,
+    Document,
+    Format,
+    Linear,
+    Part,
+    Quantized,
+)
 from quantcal_worker.checkpoint.methods import BLOCK, Method, Number
 
 _KV_STRATEGIES: Final = {"per-tensor": "tensor", "per-head": "attn_head"}
@@ -58,6 +66,13 @@ class CompressedTensors(Format):
             "weight_scale": parts["weight_scale"]._replace(dtype=linear.model_dtype),
             "weight_shape": Part(torch.int64, (2,), lambda q: torch.tensor(q.weight.shape)),
         }
+
+    def read(self, method: Method, parts: Mapping[str, torch.Tensor]) -> Quantized:
+        if method.weights.number is not Number.INT4:
+            return super().read(method, parts)
+        pairs = parts["weight_packed"].view(torch.uint8)
+        nibbles = torch.stack([pairs & 0xF, pairs >> 4], dim=-1).flatten(1)
+        return super().read(method, {**parts, "weight": nibbles.view(torch.int8) - 8})
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:

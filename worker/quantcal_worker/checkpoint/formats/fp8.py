@@ -1,7 +1,19 @@
 """vLLM's `fp8` method. Its KV scales are used only with `--kv-cache-dtype fp8`."""
 
-from quantcal_worker.checkpoint.formats.base import Contents, Document, Format, Linear, Part
-from quantcal_worker.checkpoint.methods import BLOCK
+from collections.abc import Mapping
+
+import torch
+
+from quantcal_worker.checkpoint.formats.base import (
+    Contents,
+    Document,
+    Format,
+    KvForm,
+    Linear,
+    Part,
+    Quantized,
+)
+from quantcal_worker.checkpoint.methods import BLOCK, Method
 
 
 class Fp8(Format):
@@ -25,9 +37,15 @@ class Fp8(Format):
             )
         return None
 
+    def engine_arguments(self, kv_cache: Mapping[str, KvForm]) -> Document:
+        return {"kv_cache_dtype": "fp8"} if kv_cache else {}
+
     def parts(self, linear: Linear) -> dict[str, Part]:
         parts = super().parts(linear)
         if linear.method.weights.scaled_by == "block":
             # Whatever its name says, it multiplies like any other scale.
             parts["weight_scale_inv"] = parts.pop("weight_scale")
         return parts
+
+    def read(self, method: Method, parts: Mapping[str, torch.Tensor]) -> Quantized:
+        return super().read(method, {name.removesuffix("_inv"): parts[name] for name in parts})

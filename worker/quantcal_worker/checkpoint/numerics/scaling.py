@@ -41,6 +41,10 @@ def scale_for(peaks: torch.Tensor, number: Number, dtype: torch.dtype) -> torch.
     return round_up(torch.where(scales > 0, scales, _FOR_ZEROS), dtype)
 
 
+def input_scale(peak: float, number: Number, dtype: torch.dtype) -> torch.Tensor:
+    return scale_for(torch.tensor([peak], dtype=torch.float64), number, dtype)
+
+
 def peak_scales(values: torch.Tensor, weights: Weights, dtype: torch.dtype) -> torch.Tensor:
     """Under which each tile's largest weight just fits."""
     rows, columns = values.shape

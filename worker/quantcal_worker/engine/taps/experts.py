@@ -21,6 +21,13 @@ from quantcal_worker.statistics.observation import Kind, Site
 Method = Callable[..., Any]
 
 
+def backend_of(experts: Any) -> Any:
+    """What runs their `activation`, if anything does. One may serve every layer."""
+    if current_platform.is_cpu():
+        return CPU_EXPERTS
+    return getattr(experts.routed_experts.quant_method.moe_kernel, "fused_experts", None)
+
+
 class ExpertsTap(Tap):
     def __init__(self, name: str, module: Any, scope: Scope) -> None:
         super().__init__(name, module, scope)
@@ -45,8 +52,8 @@ class ExpertsTap(Tap):
     def attach(self, collector: Collector, patches: Patches) -> None:
         self._collector = collector
         patches.around(self.module.routed_experts, "forward_modular", self._run_experts)
-        backend = self._backend()
-        if backend is not None:
+        # With none, nothing is counted at down_proj, and the job fails by that name.
+        if (backend := backend_of(self.module)) is not None:
             patches.around(backend, "activation", self._activate)
         if getattr(backend, "block_shape", None):
             patches.before(_custom_ops, "silu_and_mul_per_block_quant", self._activate_beside)
@@ -54,12 +61,6 @@ class ExpertsTap(Tap):
             # The router, the shared experts and the routed ones all take the same tensor.
             patches.before(self._router, "forward", lambda x, *_, **__: collector.hold(x))
             patches.around(self.module, "forward", self._run_and_release)
-
-    def _backend(self) -> Any:
-        """With none, nothing is counted at down_proj, and the job fails by that name."""
-        if current_platform.is_cpu():
-            return CPU_EXPERTS
-        return getattr(self.module.routed_experts.quant_method.moe_kernel, "fused_experts", None)
 
     def _run_experts(
         self, original: Method, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **rest: Any
@@ -82,7 +83,7 @@ class ExpertsTap(Tap):
         """Block-FP8 experts activate and quantize in one kernel, so the values exist nowhere."""
         if self._ids is not None:
             output = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
-            self._backend().activation(MoEActivation.SILU, output, gate_up)
+            backend_of(self.module).activation(MoEActivation.SILU, output, gate_up)
 
     def _run_and_release(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -1,0 +1,172 @@
+"""The verify stage with real engines. What needs none is in the quick tier."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from quantcal_worker.checkpoint.formats.compressed_tensors import CompressedTensors
+from quantcal_worker.errors import StageError
+from quantcal_worker.jobfile import load_spec
+from quantcal_worker.stages.prepare import prepare
+from quantcal_worker.stages.quantize import quantize
+from quantcal_worker.stages.verify import verify
+from tests.support import breaking
+from tests.support.decoding import decode
+from tests.support.jobs import run_on_ray, write_job
+from tests.support.models import token_rows, write_token_rows
+
+HELD_OUT = [150, 90]
+FP8 = {"scheme": "fp8-static", "kvCache": {}}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Jobs share it, and with it what the source predicts."""
+    folder = tmp_path_factory.mktemp("verified")
+    write_token_rows(folder / "held-out.jsonl", HELD_OUT, seed=5)
+    return folder
+
+
+@pytest.fixture
+def verified(folder, output, model, rows):
+    def run(family, quantization, edit=None, **verification):
+        """Returns the report, and the error if there was one."""
+        shutil.rmtree(folder / "out/model", ignore_errors=True)
+        job = write_job(
+            folder,
+            model(family),
+            rows,
+            calibration={"from": str(output(family, "per-head") / "calibration")},
+            quantization=quantization,
+            verification={"dataset": {"uri": "held-out.jsonl"}, "maxKl": 0.03} | verification,
+            output={"overwrite": True},
+        )
+        prepare(spec := load_spec(job))
+        quantize(spec)
+        assert not (folder / "out/model/config.json").exists()
+        if edit:
+            breaking.edit_tensors(folder / "out/model", edit)
+        error = None
+        try:
+            verify(spec)
+        except StageError as caught:
+            error = caught
+        report = json.loads((folder / "out/report.json").read_text())
+        assert report["passed"] == (folder / "out/model/config.json").exists() == (error is None)
+        return report, error
+
+    return run
+
+
+def test_a_sound_checkpoint_is_measured_timed_and_published(verified):
+    serving = {"requests": 3, "concurrency": 2, "inputLength": 20, "outputLength": 4}
+    report, error = verified("qwen3", FP8, serving=serving)
+    assert error is None
+    assert 0.001 < report["kl"] < 0.03
+    method = report["method"]
+    assert (method["emulated"], method["fp8Cache"]) == (None, True)
+    assert (method["scalesRead"], method["tokens"]) == (2 * (4 + 2), sum(HELD_OUT))
+    for speed in (report["serving"]["source"], report["serving"]["checkpoint"]):
+        first, later = speed["timeToFirstToken"], speed["timePerOutputToken"]
+        assert 0 < first["median"] <= first["p95"] <= first["p99"]
+        assert speed["outputTokensPerSecond"] == pytest.approx(4 * speed["requestsPerSecond"])
+        # A request lasts no longer than its wave, of which there are two.
+        assert 0 < first["mean"] + 3 * later["mean"] < 3000 / speed["requestsPerSecond"]
+
+
+def test_a_weight_scale_ten_times_too_large_fails_the_gate_and_is_pointed_at(verified, folder):
+    edit = breaking.times_ten("model.layers.1.mlp.down_proj.weight_scale")
+    report, error = verified("qwen3", FP8, edit)
+    assert (error.cause, error.cause.exit_code) == ("KlTooHigh", 3)
+    assert f"{report['kl']:.4g}, above verification.maxKl of 0.03" in error.message
+    assert report["advice"]["ignore"] == ["model.layers.1.mlp"]
+    assert list((folder / "out/model").glob("*.safetensors"))
+
+
+def test_kv_scales_written_under_a_name_that_vllm_drops_are_noticed(verified, monkeypatch):
+    monkeypatch.setattr(CompressedTensors, "KV_TENSOR", "{attention}.{side}_zero_point")
+    _, error = verified("qwen3", FP8, maxKl=None)
+    assert (error.cause, error.cause.exit_code) == ("ScaleNotLoaded", 3), error
+    assert "model.layers.0.self_attn.attn" in error.message
+
+
+@torch.no_grad()
+def figures_by_transformers(source, checkpoint):
+    """With the tests' own decoder of the checkpoint, over the whole vocabulary."""
+    exact, served = (
+        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32) for _ in "12"
+    )
+    decoded = decode(checkpoint)
+    served.load_state_dict(decoded.state)
+    for name, rounded in decoded.quantize_input.items():
+        hook = partial(lambda rounded, _, inputs: (rounded(inputs[0]),), rounded)
+        served.get_submodule(name).register_forward_pre_hook(hook)
+    rows = [torch.tensor([ids]) for ids in token_rows(HELD_OUT, seed=5)]
+    p, q = (
+        torch.cat([each(ids).logits[0, :-1] for ids in rows]).log_softmax(-1)
+        for each in (exact, served)
+    )
+    actual = torch.cat([ids[0, 1:] for ids in rows])
+    surprise = partial(torch.nn.functional.nll_loss, target=actual)
+    return {
+        "kl": pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.05),
+        "perplexity": pytest.approx(float(surprise(q).exp()), rel=0.01),
+        "basePerplexity": pytest.approx(float(surprise(p).exp()), rel=1e-4),
+    }
+
+
+def test_a_format_that_vllm_lacks_is_measured_by_its_loaders_formula(verified, folder, model):
+    report, _ = verified("qwen3", {"scheme": "int8-static", "format": "ascend"})
+    assert report["method"]["emulated"] == "vLLM has no loader for the ascend format"
+    expected = figures_by_transformers(model("qwen3"), folder / "out/model")
+    assert {name: report[name] for name in expected} == expected
+
+
+def test_experts_and_a_draft_are_measured_and_a_broken_draft_fails(verified):
+    report, error = verified("hy3", FP8 | {"format": "angelslim"}, maxKl=0.06)
+    assert error is None
+    assert report["method"]["emulated"] == "vLLM has no loader for AngelSlim's per-head KV scales"
+    assert 0.001 < report["kl"] < report["draft"]["kl"] < 0.12
+    assert [loss["name"].split(".", 2)[2] for loss in report["losses"]] == [
+        *("0.self_attn", "0.mlp", "1.self_attn", "1.mlp")
+    ]
+    assert not any("not rounded" in note for note in report["notes"])
+
+    broken, error = verified(
+        "hy3", FP8, breaking.times_ten("model.layers.2.final_layernorm.weight"), maxKl=0.06
+    )
+    assert broken["kl"] < 0.06
+    assert error.cause == "PerplexityTooHigh"
+    assert "the MTP layer's perplexity" in error.message
+
+
+def test_a_checkpoint_is_verified_across_two_ray_nodes(
+    verified, tmp_path, output, model, rows, folder
+):
+    job = write_job(
+        tmp_path,
+        model("qwen3"),
+        rows,
+        calibration={"from": str(output("qwen3", "per-head") / "calibration")},
+        parallelism={"gpusPerNode": 1},
+        quantization=FP8,
+        verification={"dataset": {"uri": str(folder / "held-out.jsonl")}, "tensorParallel": 2},
+    )
+    split = json.loads(
+        (run_on_ray(job, *["--num-cpus=1 --num-gpus=1"] * 2) / "report.json").read_text()
+    )
+    whole, _ = verified("qwen3", FP8)
+    assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
+    assert split["kl"] == pytest.approx(whole["kl"], rel=0.1)
+    for ours, expected in zip(split["losses"], whole["losses"], strict=True):
+        assert ours["share"] == pytest.approx(expected["share"], rel=0.1)
+
+
+def test_four_bit_weights_are_served_as_they_are(verified):
+    report, _ = verified("qwen3", {"scheme": "w4a16"}, maxKl=0.06)
+    assert report["passed"]
+    assert (report["method"]["emulated"], report["method"]["fp8Cache"]) == (None, False)

@@ -1,0 +1,116 @@
+"""The verify stage on vLLM's own kernels, for a MoE with its MTP draft."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.errors import StageError
+from tests.gpu.sources import write_wide_hy3
+from tests.support.jobs import run_here, write_job
+from tests.support.models import write_token_rows
+
+FP8 = {"scheme": "fp8-static", "kvCache": {}}
+# A fixed cache skips the profiling, which another engine on the GPU would disturb.
+ENGINE = {"device": "cuda", "gpuMemoryUtilization": 0.03, "args": {"kv_cache_memory_bytes": 2**26}}
+
+
+@pytest.fixture(scope="module")
+def verified(tmp_path_factory):
+    """Jobs share an output, and with it the calibration and what the source predicts."""
+    folder = tmp_path_factory.mktemp("job")
+    source = write_wide_hy3(folder / "source")
+    rows = write_token_rows(folder / "rows.jsonl", [128] * 48)
+
+    @cache
+    def run(settings):
+        quantization, verification = json.loads(settings)
+        job = write_job(
+            folder,
+            source,
+            rows,
+            dataset={"samples": 32},
+            engine=ENGINE | {"maxBatchedTokens": 512},
+            calibration={"collect": "all", "kvCache": {"granularity": "per-head"}},
+            quantization=quantization,
+            verification={"dataset": {"samples": 16}} | verification,
+            output={"overwrite": True},
+        )
+        report = json.loads((run_here(job) / "report.json").read_text())
+        print(quantization, report["kl"], report["draft"]["kl"], report["method"]["emulated"])
+        return report
+
+    return lambda quantization, **verification: run(json.dumps([quantization, verification]))
+
+
+def test_every_scale_is_read_back_the_drafts_too(verified):
+    report = verified(FP8, maxKl=0.02)
+    # Each layer has two attention inputs and two caches. A MoE has shared and routed experts.
+    assert report["method"]["scalesRead"] == (4 + 2) + 2 * (4 + 2 + 2)
+    assert (report["passed"], report["method"]["emulated"]) == (True, None)
+    assert 0 < report["draft"]["kl"] < 0.04
+
+
+def test_a_stopped_engine_leaves_the_gpu_to_the_next(verified):
+    verified(FP8, maxKl=0.02)
+    before = torch.cuda.memory_allocated()
+    verified(FP8 | {"ignore": ["layers.0"]})
+    assert torch.cuda.memory_allocated() - before < 2**21
+
+
+def test_a_drafts_kv_scale_that_is_not_loaded_fails(verified, monkeypatch):
+    right = Blueprint.kv_scales
+
+    def misnamed(blueprint, scales):
+        names = (
+            n.replace("2.self_attn.v_scale", "2.self_attn.v_zero_point")
+            for n in right(blueprint, scales)
+        )
+        return dict(zip(names, right(blueprint, scales).values(), strict=True))
+
+    monkeypatch.setattr(Blueprint, "kv_scales", misnamed)
+    with pytest.raises(
+        StageError, match=r"layers\.2\.self_attn\.attn\.v_cache: it holds 1"
+    ) as caught:
+        verified(FP8 | {"errorFeedback": False})
+    assert caught.value.cause == "ScaleNotLoaded"
+
+
+@pytest.mark.parametrize(
+    ("served", "form"),
+    [
+        (FP8 | {"errorFeedback": False, "clipping": False}, "angelslim"),
+        ({"scheme": "int8-static"}, "ascend"),
+    ],
+)
+def test_the_loaders_formula_finds_what_the_real_kernels_do(verified, served, form):
+    real, emulated = verified(served), verified(served | {"format": form})
+    assert real["method"]["emulated"] is None is not emulated["method"]["emulated"]
+    assert emulated["kl"] == pytest.approx(real["kl"], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "most", "arguments"),
+    [
+        (
+            FP8
+            | {
+                "format": "fp8",
+                "kvCache": {"kGranularity": "per-tensor", "vGranularity": "per-tensor"},
+            },
+            0.02,
+            {},
+        ),
+        ({"scheme": "fp8-block"}, 0.02, {}),
+        ({"scheme": "w4a8", "format": "slimquant"}, 0.06, {}),
+        # Marlin, the default, needs a driver as new as the wheel's CUDA.
+        ({"scheme": "w4a16"}, 0.06, {"moe_backend": "triton"}),
+        # With an older one, it is then measured by its formula.
+        ({"scheme": "w4a16", "groupSize": 32}, 0.06, {}),
+    ],
+    ids=["fp8", "fp8-block", "slimquant", "w4a16", "marlin"],
+)
+def test_other_schemes_pass(verified, quantization, most, arguments):
+    assert verified(quantization, maxKl=most, args=arguments)["passed"]

@@ -1,0 +1,32 @@
+"""Breaks a checkpoint on purpose."""
+
+import json
+
+from safetensors.torch import load_file, save_file
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes each file's tensors in place. The index follows, as a bad writer's would."""
+    listed = {}
+    for file in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        edit(tensors)
+        save_file(tensors, file, {"format": "pt"})
+        listed |= dict.fromkeys(tensors, file.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
+
+
+def times_ten(name):
+    return lambda tensors: name in tensors and tensors[name].mul_(10)
+
+
+def without(part):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
+
+
+def renamed(old, new):
+    def edit(tensors):
+        for name in list(tensors):
+            tensors[name.replace(old, new)] = tensors.pop(name)
+
+    return edit

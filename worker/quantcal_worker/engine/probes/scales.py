@@ -1,0 +1,28 @@
+"""The input and KV scales that the engine's kernels will use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vllm.model_executor.layers.attention import Attention
+
+from quantcal_worker.engine.probes.names import named_modules
+
+# An attribute, and what follows the module's name in the key of its site.
+_INPUT_SCALES = {
+    "input_scale": "",
+    "w13_input_scale": ".gate_up_proj",
+    "w2_input_scale": ".down_proj",
+}
+
+
+def held_by(models: Iterable[Any]) -> dict[str, list[float]]:
+    """By site. For a cache that is scaled by head, this rank's heads."""
+    held = {}
+    for name, module in named_modules(models):
+        for attribute, end in _INPUT_SCALES.items():
+            if (scale := getattr(module, attribute, None)) is not None:
+                held[name.removesuffix(".routed_experts") + end] = scale.max()
+        # A 16-bit cache may hold its scales too, and never uses them.
+        if isinstance(module, Attention) and module.kv_cache_dtype.startswith("fp8"):
+            held |= {f"{name}.k_cache": module._k_scale, f"{name}.v_cache": module._v_scale}
+    return {site: scale.flatten().tolist() for site, scale in held.items()}

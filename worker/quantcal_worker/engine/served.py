@@ -1,0 +1,77 @@
+"""The source or the checkpoint in vLLM, and the questions that verification asks of it."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+
+from quantcal_worker.engine.arguments import Arguments
+from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.shutdown import shut_down
+from quantcal_worker.verification.emulation import Roundings
+from quantcal_worker.verification.speed import Request, Wave
+
+
+def compute_capability() -> int | None:
+    """Such as 90 for an H100. A CPU has none."""
+    capability = current_platform.get_device_capability()
+    return int(capability.to_int()) if capability else None
+
+
+class Served:
+    """Where a method takes `source`, that is what the same method gave for the source model."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        cleanup_dist_env_and_memory()  # Of an engine that failed to start.
+        with explained_start():
+            self._llm = LLM(**arguments)
+
+    def scales(self) -> list[dict[str, list[float]]]:
+        """Of each rank."""
+        return self._call("read_scales")
+
+    def round_inputs(self, roundings: Roundings) -> list[str]:
+        return list(self._call("round_inputs", roundings.model_dump_json())[0])
+
+    def predict(self, ids: list[int], source: bytes | None = None) -> bytes:
+        self._call("watch_outputs")
+        self._generate([ids], 1)
+        return bytes(self._call("read_predictions", ids, source)[0])
+
+    def blocks(self, ids: list[int], source: bytes | None = None) -> bytes:
+        self._call("watch_blocks", ids, source)
+        self._generate([ids], 1)
+        return bytes(self._call("read_blocks")[0])
+
+    def time(self, prompts: Sequence[list[int]], tokens: int) -> Wave:
+        start = time.perf_counter()
+        stats = [each.metrics for each in self._generate(prompts, tokens)]
+        return Wave(
+            time.perf_counter() - start,
+            [
+                Request(
+                    each.first_token_latency,
+                    each.last_token_ts - each.first_token_ts,
+                    each.num_generation_tokens,
+                )
+                for each in stats
+            ],
+        )
+
+    def close(self) -> None:
+        shut_down(self._llm)
+
+    def _generate(self, prompts: Sequence[list[int]], tokens: int) -> Any:
+        settings = SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
+        )
+        with explained_run():
+            requests = [{"prompt_token_ids": ids} for ids in prompts]
+            return self._llm.generate(requests, settings, use_tqdm=False)
+
+    def _call(self, method: str, *arguments: object) -> list[Any]:
+        with explained_run():
+            return list(self._llm.collective_rpc(method, args=arguments))

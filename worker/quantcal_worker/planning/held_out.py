@@ -1,0 +1,85 @@
+"""Chooses the rows that a checkpoint is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Dataset, Spec
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.limits import resolve_max_length
+from quantcal_worker.planning.plan import RowOrigin
+from quantcal_worker.planning.samples import read_samples, samples_after
+from quantcal_worker.planning.tokens import TokenIds
+from quantcal_worker.source.model import SourceModel
+
+_BUILT_IN = Path(__file__).with_name("texts.jsonl")
+"""Model-written."""
+_DEFAULT_LENGTH = 2048
+_SHORTEST = 3
+"""An MTP layer predicts the token after the next."""
+_COMPARED = 2048
+"""Rows that agree for this many tokens count as the same, though they were cut differently."""
+
+
+@dataclass(frozen=True)
+class HeldOutRows:
+    origin: RowOrigin
+    samples: list[TokenIds]
+    notes: list[str]
+
+
+def choose_rows(spec: Spec, source: SourceModel, calibrated: Sequence[TokenIds]) -> HeldOutRows:
+    asked = spec.verification.dataset
+    field = "verification.dataset.maxLength"
+    length = resolve_max_length(source.config, asked.max_length, field, _DEFAULT_LENGTH)
+    cut = min(length, _COMPARED, (spec.dataset and spec.dataset.max_length) or length)
+    seen = {sample[:cut].tobytes() for sample in calibrated}
+
+    def unseen(samples: Sequence[TokenIds]) -> list[TokenIds]:
+        return [sample for sample in samples if sample[:cut].tobytes() not in seen]
+
+    if asked.uri:
+        own = _usable(read_samples(spec, source, Dataset(**dict(asked)), length))
+        if not own:
+            raise StageError(
+                Cause.INVALID_DATASET, f"{asked.uri} has no row of {_SHORTEST} tokens or more"
+            )
+        repeated = len(own) - len(unseen(own))
+        note = f"{repeated} of the {len(own)} rows in {asked.uri} were also calibrated on"
+        return HeldOutRows("own", own, [note] * bool(repeated))
+
+    if spec.dataset:
+        more = spec.dataset.changed(samples=asked.samples)
+        if unused := _usable(
+            unseen(samples_after(spec.dataset.samples, spec, source, more, length))
+        ):
+            note = f"calibration leaves only {len(unused)} of the {asked.samples} rows to verify on"
+            return HeldOutRows("unused", unused, [note] * (len(unused) < asked.samples))
+        if used := _usable(samples_after(0, spec, source, more, length)):
+            note = (
+                "there are no held-out rows, so the checkpoint is measured on calibration's own, "
+                "which flatters it: set verification.dataset.uri, or lower dataset.samples"
+            )
+            return HeldOutRows("calibration", used, [note])
+
+    return _without_a_dataset(spec, source, length)
+
+
+def _without_a_dataset(spec: Spec, source: SourceModel, length: int) -> HeldOutRows:
+    note = (
+        "there are no held-out rows, so the checkpoint is measured on {}: set "
+        "verification.dataset.uri to measure it on yours"
+    )
+    if source.has_tokenizer:
+        texts = samples_after(0, spec, source, Dataset(uri=str(_BUILT_IN)), length)
+        return HeldOutRows("built-in", _usable(texts), [note.format("a few built-in texts")])
+    shape = (8, min(length, 128))
+    ids = np.random.RandomState(0).randint(source.config.vocabulary or 256, size=shape)
+    return HeldOutRows("random", list(ids.astype(np.int32)), [note.format("random tokens")])
+
+
+def _usable(samples: Sequence[TokenIds]) -> list[TokenIds]:
+    return [sample for sample in samples if len(sample) >= _SHORTEST]

@@ -1,0 +1,121 @@
+"""Gathers a job's report, and stores it. The job's last stage does this."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from quantcal_api.locations import REPORT_DATA, REPORT_PAGE
+from quantcal_api.spec import Spec
+from quantcal_api.status import Stage
+from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.checkpoint.notes import notes_on
+from quantcal_worker.output.usage import Stint
+from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan
+from quantcal_worker.report import advice, page
+from quantcal_worker.report.calibration import read_figures
+from quantcal_worker.report.contents import Advice, Checkpoint, Method, Report, StageUsage
+from quantcal_worker.verification import gate
+from quantcal_worker.verification.findings import Findings
+from quantcal_worker.verification.predictions import SAMPLED, TOP_K
+
+
+def assemble(spec: Spec, plan: Plan, blueprint: Blueprint | None = None) -> Report:
+    """Of a job that verifies nothing. Its checkpoint, if it has one, counts as published."""
+    workspace = Workspace(spec)
+    stints = workspace.work(plan.fingerprint).usage.stints(blueprint.recipe if blueprint else None)
+    report = Report(
+        model=spec.model.uri,
+        source_bytes=plan.model_bytes,
+        fingerprint=plan.fingerprint,
+        versions={name: version(name) for name in ("quantcal", "vllm")},
+        stages=_by_stage(stints),
+        calibration=read_figures(workspace.statistics(plan), spec.calibration.kv_cache.search),
+    )
+    if not (blueprint and spec.quantization):
+        return report
+    checkpoint = Checkpoint(
+        uri=workspace.model.folder.uri,
+        scheme=spec.quantization.scheme,
+        format=spec.quantization.format,
+        bytes=blueprint.size_bytes,
+        published=True,
+        tensor_parallel=blueprint.obstacles,
+    )
+    serve = advice.serve_command(spec, plan, blueprint)
+    notes = list(notes_on(blueprint))
+    return report.changed(checkpoint=checkpoint, advice=Advice(serve=serve), notes=notes)
+
+
+def assemble_verified(
+    spec: Spec, plan: Plan, blueprint: Blueprint, findings: Findings, *, published: bool
+) -> Report:
+    report, planned, limits = assemble(spec, plan, blueprint), plan.verification, spec.verification
+    assert planned
+    assert report.checkpoint
+    notes = [*planned.notes, *report.notes]
+    if published and findings.failures:
+        notes.insert(0, "an earlier job published this checkpoint: output.overwrite withdraws it")
+    report = report.changed(
+        passed=not findings.failures,
+        failures=findings.failures,
+        checkpoint=report.checkpoint.changed(published=published),
+        serving=findings.serving,
+        notes=notes,
+    )
+    if (measured := findings.measurement) is None:
+        return report
+
+    notes += measured.notes
+    if limits.serving and not findings.serving:
+        notes.append(f"it was not timed: {measured.emulated or 'it has failed'}")
+    method = Method(
+        rows=planned.baseline.rows,
+        samples=len(planned.baseline.lengths),
+        tokens=sum(planned.baseline.lengths),
+        top_k=TOP_K,
+        sampled=SAMPLED,
+        device=planned.baseline.device,
+        source_tensor_parallel=planned.baseline.tensor_parallel,
+        tensor_parallel=measured.tensor_parallel,
+        emulated=measured.emulated,
+        fp8_cache=bool(blueprint.kv_forms),
+        scales_read=measured.scales_read,
+        max_kl=limits.max_kl,
+        max_perplexity_increase=limits.max_perplexity_increase,
+    )
+    report = report.changed(
+        **dict(measured.accuracy or {}),
+        method=method,
+        draft=measured.draft,
+        losses=advice.block_losses(measured.block_errors),
+        notes=notes,
+    )
+    excess = gate.excess(measured.accuracy, limits) if measured.accuracy else 0
+    # No rule mends a scale that was not loaded.
+    if excess and not measured.failures:
+        return advice.with_ignore_rules(report, spec, plan, blueprint, excess)
+    return report
+
+
+def store(spec: Spec, report: Report) -> None:
+    folder = Workspace(spec).root
+    folder.write(REPORT_PAGE, page.render(report).encode(errors="replace"))
+    document = json.dumps(report.model_dump(mode="json"), allow_nan=False)
+    folder.write(REPORT_DATA, f"{document}\n".encode())
+
+
+def load(spec: Spec) -> Report:
+    return Report.model_validate_json(Workspace(spec).root.read(REPORT_DATA))
+
+
+def _by_stage(stints: Sequence[Stint]) -> list[StageUsage]:
+    return [
+        StageUsage(
+            stage=stage,
+            seconds=sum(stint.seconds for stint in own),
+            gpu_seconds=sum(stint.seconds * stint.gpus for stint in own),
+        )
+        for stage in Stage
+        if (own := [stint for stint in stints if stint.stage is stage])
+    ]

@@ -1,0 +1,124 @@
+"""What a job's report holds. As JSON, this is report.json."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import Accuracy, Failure
+from quantcal_worker.planning.plan import RowOrigin
+from quantcal_worker.report.calibration import CalibrationFigures
+
+
+class StageUsage(ApiModel):
+    stage: str
+    seconds: float
+    """Over all of its attempts and pods."""
+    gpu_seconds: float
+
+
+class Checkpoint(ApiModel):
+    uri: str
+    scheme: str
+    format: str
+    bytes: int
+    published: bool
+    """Whether it has its config.json."""
+    tensor_parallel: dict[int, str | None]
+    """For each size that suits the source, why it cannot serve the checkpoint, or None."""
+
+
+class Method(ApiModel):
+    """How the figures were measured, and what they were held to."""
+
+    rows: RowOrigin
+    samples: int
+    tokens: int
+    top_k: int
+    """The KL is exact over this many of the source's likeliest tokens, and all others as one."""
+    sampled: int
+    """What it is among those others is estimated from this many of them, at each position."""
+    device: str
+    source_tensor_parallel: int
+    tensor_parallel: int
+    emulated: str | None
+    """Why vLLM could not load the checkpoint as it is, if its loader's formula was used."""
+    fp8_cache: bool
+    scales_read: int
+    """The input and KV scales that were read back from the engine."""
+    max_kl: float | None
+    max_perplexity_increase: float
+
+
+class BlockLoss(ApiModel):
+    name: str
+    """A layer's attention or MLP, such as model.layers.3.mlp."""
+    share: float
+    """Its part of all blocks' errors. Each is measured on the source's own input to it."""
+
+
+class Latency(ApiModel):
+    """In milliseconds."""
+
+    mean: float
+    median: float
+    p95: float
+    p99: float
+
+
+class Speed(ApiModel):
+    requests_per_second: float
+    output_tokens_per_second: float
+    total_tokens_per_second: float
+    time_to_first_token: Latency
+    time_per_output_token: Latency
+
+
+class ServingFigures(ApiModel):
+    requests: int
+    concurrency: int
+    input_length: int
+    output_length: int
+    source: Speed
+    checkpoint: Speed
+
+
+class Advice(ApiModel):
+    ignore: list[str] = Field(default_factory=list)
+    """A whole new quantization.ignore: the job's own rules, and the blocks that lost most."""
+    ignored_share: float = 0
+    """The part of the error that those blocks cause."""
+    serve: str | None = None
+    """A shell command, quoted already. It may have several lines."""
+
+
+class Report(ApiModel):
+    format_version: Literal[1] = 1
+    passed: bool | None = None
+    """None if nothing was verified: there is no checkpoint, or verification is off."""
+    kl: float | None = None
+    perplexity: float | None = None
+    base_perplexity: float | None = None
+    top1_agreement: float | None = None
+    failures: list[Failure] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    """What a reader should know before trusting the figures."""
+    model: str
+    source_bytes: int
+    fingerprint: str
+    versions: dict[str, str]
+    checkpoint: Checkpoint | None = None
+    method: Method | None = None
+    draft: Accuracy | None = None
+    """The same figures for the MTP layer."""
+    serving: ServingFigures | None = None
+    stages: list[StageUsage]
+    advice: Advice = Advice()
+    losses: list[BlockLoss] = Field(default_factory=list)
+    """In the model's order."""
+    calibration: CalibrationFigures
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        figures = self.model_dump(include=set(Accuracy.model_fields))
+        return None if self.kl is None else Accuracy.model_validate(figures)

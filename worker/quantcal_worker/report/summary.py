@@ -1,0 +1,37 @@
+"""The report in a few lines, for a terminal."""
+
+import json
+from collections.abc import Iterator
+
+from rich.filesize import decimal
+
+from quantcal_worker.report.contents import Report, Speed
+
+
+def summarize(report: Report, page_uri: str) -> str:
+    lines = [*_lines(report), ("Report", page_uri)]
+    return "\n".join(f"{label + ':':<12}{text}" for label, text in lines)
+
+
+def _lines(report: Report) -> Iterator[tuple[str, str]]:
+    if report.checkpoint:
+        yield "Verdict", {True: "passed", False: "FAILED", None: "not verified"}[report.passed]
+    if (found := report.accuracy) and (method := report.method):
+        how = "by its loader's formula" if method.emulated else "in vLLM"
+        figures = (
+            f"KL {found.kl:.3g}, perplexity {found.base_perplexity:.2f} to {found.perplexity:.2f}"
+        )
+        yield "Accuracy", f"{figures}, top-1 agreement {found.top1_agreement:.1%}"
+        yield "Measured", f"on {method.tokens:,} tokens, {how}"
+    if serving := report.serving:
+        yield "Speed", f"{_speed(serving.source)} to {_speed(serving.checkpoint)}"
+    if report.advice.ignore:
+        yield "Try", f"quantization.ignore: {json.dumps(report.advice.ignore)}"
+    yield "Artifacts", report.calibration.uri
+    if checkpoint := report.checkpoint:
+        sizes = f"{decimal(checkpoint.bytes)}, from {decimal(report.source_bytes)}"
+        yield "Checkpoint", f"{checkpoint.uri} ({sizes if checkpoint.published else 'unpublished'})"
+
+
+def _speed(speed: Speed) -> str:
+    return f"{speed.output_tokens_per_second:,.0f} tokens/s"

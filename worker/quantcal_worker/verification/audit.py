@@ -1,0 +1,48 @@
+"""What can be found wrong with a checkpoint from its files alone, before an engine loads it."""
+
+import json
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.checkpoint import accounting
+from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.checkpoint.scales import Scales
+from quantcal_worker.errors import StageError
+from quantcal_worker.source.model import INDEX
+from quantcal_worker.storage import Folder
+from quantcal_worker.verification import scales
+from quantcal_worker.verification.scales import BySite
+
+_ADVICE = "delete the model folder, and run the job again"
+
+
+def audit(blueprint: Blueprint, folder: Folder, statistics: Scales) -> BySite:
+    """Raises what is wrong. Returns the input and KV scales that the engine must hold."""
+    try:
+        written, listed = accounting.read_headers(blueprint, folder), _listed(folder)
+    except ValueError as error:
+        raise StageError(Cause.TENSOR_MISSING, f"{error}: {_ADVICE}") from error
+    expected = scales.expected(blueprint, statistics)
+    # Loaders open only the files that the index lists.
+    found = {name: tensor for name, tensor in written.items() if listed.get(name) == tensor.file}
+    lacking = [name for _, name, _ in accounting.lacking(blueprint, found)]
+    if missing := list(dict.fromkeys([*lacking, *(n for n in expected if n not in found)])):
+        # A scale that is gone with its module is not the news.
+        if weights := [name for name in missing if "scale" not in name.rpartition(".")[2]]:
+            raise StageError(
+                Cause.TENSOR_MISSING,
+                f"the checkpoint lacks {scales.some(weights)}, in the type and shape that a loader "
+                f"expects: {_ADVICE}",
+            )
+        raise StageError(
+            Cause.SCALE_NOT_LOADED,
+            f"no engine would load {scales.some(missing)}: the checkpoint has nothing under that "
+            f"name, in that type and shape. To mend it, {_ADVICE}",
+        )
+    return scales.stored(expected, found, folder)
+
+
+def _listed(folder: Folder) -> dict[str, str]:
+    try:
+        return dict(json.loads(folder.read(INDEX))["weight_map"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{folder.uri}/{INDEX} is damaged") from error

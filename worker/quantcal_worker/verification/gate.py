@@ -1,0 +1,46 @@
+"""Holds a measurement to the job's limits."""
+
+import math
+from collections.abc import Iterator
+
+from quantcal_api.outcome import Accuracy, Cause, Failure
+from quantcal_api.spec import Verification
+from quantcal_worker.verification.records import Measurement
+
+_BROKEN = Verification().max_perplexity_increase
+"""A draft's errors cost speed and never accuracy, so only a broken one fails a job."""
+
+
+def judge(measurement: Measurement, limits: Verification) -> list[Failure]:
+    """A cause comes before its symptoms."""
+    return [*measurement.failures, *_over_limits(measurement, limits)]
+
+
+def excess(accuracy: Accuracy, limits: Verification) -> float:
+    """The share of the checkpoint's error that would have to go for it to pass."""
+    pairs = [(math.log1p(limits.max_perplexity_increase), math.log1p(accuracy.perplexity_increase))]
+    if limits.max_kl is not None:
+        pairs.append((limits.max_kl, accuracy.kl))
+    return max((1 - limit / found for limit, found in pairs if found > limit), default=0)
+
+
+def _over_limits(measurement: Measurement, limits: Verification) -> Iterator[Failure]:
+    accuracy, most = measurement.accuracy, limits.max_perplexity_increase
+    if accuracy and limits.max_kl is not None and accuracy.kl > limits.max_kl:
+        yield Failure(
+            cause=Cause.KL_TOO_HIGH,
+            message=f"the KL divergence is {accuracy.kl:.4g}, above verification.maxKl of "
+            f"{limits.max_kl:g}",
+        )
+    if accuracy and accuracy.perplexity_increase > most:
+        yield _grew("perplexity", accuracy, f"verification.maxPerplexityIncrease of {most:g}")
+    if measurement.draft and measurement.draft.perplexity_increase > (most := max(most, _BROKEN)):
+        yield _grew("the MTP layer's perplexity", measurement.draft, f"its limit of {most:g}")
+
+
+def _grew(what: str, accuracy: Accuracy, limit: str) -> Failure:
+    return Failure(
+        cause=Cause.PERPLEXITY_TOO_HIGH,
+        message=f"{what} went from {accuracy.base_perplexity:.4g} to {accuracy.perplexity:.4g}, "
+        f"an increase of {accuracy.perplexity_increase:.4g}, above {limit}",
+    )

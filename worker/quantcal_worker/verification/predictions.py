@@ -1,0 +1,110 @@
+"""A model's next-token distributions in brief, and how far a checkpoint's are from the source's.
+
+Whole distributions would take tens of gigabytes. So the KL divergence is exact over the source's
+likeliest tokens and all others as one, and what it is among those others is estimated by a sample.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, Literal, Self
+
+import safetensors.torch
+import torch
+
+from quantcal_api.outcome import Accuracy
+
+Role = Literal["model", "draft"]
+
+LOOKAHEAD: Final[dict[Role, int]] = {"model": 1, "draft": 2}
+"""How many tokens on from a position the one is that it predicts."""
+
+TOP_K: Final = 128
+SAMPLED: Final = 128
+
+_LARGEST_LOG_RATIO: Final = 10
+"""So that one freak draw from a broken model does not swamp the mean."""
+_LEAST: Final = -1e4
+"""Stands for the logarithm of 0, which would make NaN of a product."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Each tensor has a row for each position."""
+
+    tokens: torch.Tensor
+    """The source's likeliest, and then SAMPLED others, drawn by their probability."""
+    log_probabilities: torch.Tensor
+    """Of those, and last of all but the likeliest together."""
+    of_actual: torch.Tensor
+    """The log-probability of the token that really follows."""
+    likeliest: torch.Tensor
+
+    @classmethod
+    def of(cls, logits: torch.Tensor, actual: torch.Tensor, tokens: torch.Tensor | None) -> Self:
+        """With no `tokens` these are the source's logits, and choose them."""
+        everything = logits.float().log_softmax(-1).clamp_(min=_LEAST)
+        tokens = _choose(everything) if tokens is None else tokens
+        tokens, actual = tokens.to(logits.device, torch.int64), actual.to(logits.device)
+        others = everything.scatter(1, tokens[:, :-SAMPLED], -math.inf).logsumexp(-1, keepdim=True)
+        return cls(
+            tokens.int().cpu(),
+            torch.cat([everything.gather(1, tokens), others], dim=1).cpu(),
+            everything.gather(1, actual[:, None])[:, 0].cpu(),
+            everything.argmax(-1).int().cpu(),
+        )
+
+    @classmethod
+    def join(cls, pieces: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(piece).values() for piece in pieces), strict=True)))
+
+
+def _choose(log_probabilities: torch.Tensor) -> torch.Tensor:
+    positions, vocabulary = log_probabilities.shape
+    top = log_probabilities.topk(min(TOP_K, vocabulary - 1)).indices
+    reach = log_probabilities.scatter(1, top, -math.inf).softmax(-1).cumsum(-1)
+    # Evenly spaced from a random start: as fair as separate draws, and steadier.
+    start = torch.rand(positions, 1, generator=torch.Generator().manual_seed(0))
+    marks = (torch.arange(1, SAMPLED + 1) - start).to(reach.device) / SAMPLED * reach[:, -1:]
+    return torch.cat([top, torch.searchsorted(reach, marks).clamp(max=vocabulary - 1)], dim=1)
+
+
+def encode(by_role: Mapping[Role, Predictions]) -> bytes:
+    fields = ((role, *field) for role, each in by_role.items() for field in vars(each).items())
+    return safetensors.torch.save({f"{role}.{name}": tensor for role, name, tensor in fields})
+
+
+def decode(content: bytes) -> dict[Role, Predictions]:
+    tensors = safetensors.torch.load(content)
+    return {
+        role: Predictions(*(tensors[f"{role}.{name}"] for name in Predictions.__annotations__))
+        for role in LOOKAHEAD
+        if f"{role}.tokens" in tensors
+    }
+
+
+def compare(source: Predictions, checkpoint: Predictions) -> torch.Tensor:
+    """For each position: the KL, each model's surprise, and whether their likeliest agree."""
+    exact, served = source.log_probabilities.double(), checkpoint.log_probabilities.double()
+    gap, top, sampled = served - exact, slice(-SAMPLED - 1), slice(-SAMPLED - 1, -1)
+    # For r = q / p among the others, r - 1 - log r has their KL as its mean, and is never negative.
+    log_ratios = (gap[:, sampled] - gap[:, -1:]).clamp(max=_LARGEST_LOG_RATIO)
+    among_others = (log_ratios.expm1() - log_ratios).mean(-1)
+    kl = exact[:, -1].exp() * (among_others - gap[:, -1]) - (exact.exp() * gap)[:, top].sum(-1)
+    agree = source.likeliest == checkpoint.likeliest
+    return torch.stack([kl, -checkpoint.of_actual, -source.of_actual, agree], dim=1)
+
+
+def accuracy(compared: Sequence[torch.Tensor]) -> Accuracy | None:
+    """Every position counts alike. None if a model gave NaN."""
+    kl, surprise, base_surprise, agreement = means = torch.cat(list(compared)).mean(0)
+    if not means.isfinite().all():
+        return None
+    # The most that a float32, and so any reader of the figure, can hold is e^88.
+    perplexity, base = (math.exp(min(float(each), 88)) for each in (surprise, base_surprise))
+    return Accuracy(
+        kl=max(float(kl), 0),
+        perplexity=perplexity,
+        base_perplexity=base,
+        top1_agreement=float(agreement),
+    )

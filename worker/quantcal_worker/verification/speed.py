@@ -1,0 +1,52 @@
+"""Sums up the times that vLLM keeps for each request."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from quantcal_api.spec import Serving
+from quantcal_worker.packing import spans
+from quantcal_worker.report.contents import Latency, Speed
+
+
+class Request(NamedTuple):
+    first_token_seconds: float
+    decoding_seconds: float
+    """From its first token to its last."""
+    output_tokens: int
+
+
+class Wave(NamedTuple):
+    """Requests that were sent together."""
+
+    seconds: float
+    requests: list[Request]
+
+
+def prompts(serving: Serving, rows: Sequence[list[int]]) -> Iterator[list[list[int]]]:
+    """Wave by wave. They are real text, since a MoE's speed depends on how it routes them."""
+    text = cycle(chain.from_iterable(rows))
+    for wave in spans(serving.requests, serving.concurrency):
+        yield [list(islice(text, serving.input_length)) for _ in wave]
+
+
+def summarize(waves: Sequence[Wave], input_length: int) -> Speed:
+    seconds = sum(wave.seconds for wave in waves)
+    requests = [request for wave in waves for request in wave.requests]
+    written = sum(request.output_tokens for request in requests)
+    return Speed(
+        requests_per_second=len(requests) / seconds,
+        output_tokens_per_second=written / seconds,
+        total_tokens_per_second=(written + input_length * len(requests)) / seconds,
+        time_to_first_token=_latency([each.first_token_seconds for each in requests]),
+        time_per_output_token=_latency(
+            [each.decoding_seconds / (each.output_tokens - 1) for each in requests]
+        ),
+    )
+
+
+def _latency(seconds: Sequence[float]) -> Latency:
+    median, p95, p99 = 1000 * np.percentile(seconds, [50, 95, 99])
+    return Latency(mean=1000 * float(np.mean(seconds)), median=median, p95=p95, p99=p99)

@@ -1,0 +1,93 @@
+"""One loading of one model. It is plain data, so that it can be sent to where the GPUs are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantcal_api.spec import Serving, Spec
+from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.checkpoint.publishing import ModelFolder
+from quantcal_worker.engine import arguments
+from quantcal_worker.engine.arguments import Arguments, Load
+from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan, VerificationPlan
+from quantcal_worker.planning.planner import open_planned_source
+from quantcal_worker.source.model import CONFIG
+from quantcal_worker.verification import staging
+from quantcal_worker.verification.records import Records, Subject
+from quantcal_worker.verification.scales import BySite
+
+
+@dataclass(frozen=True)
+class Task:
+    spec: Spec
+    plan: Plan
+    scales: BySite
+    """Those in the checkpoint's files."""
+    subject: Subject
+    emulated: str | None = None
+    """Why the checkpoint is run as a plain model."""
+    serving: Serving | None = None
+    """With this the model is timed. Otherwise it predicts the held-out rows."""
+
+    @property
+    def planned(self) -> VerificationPlan:
+        assert self.plan.verification
+        return self.plan.verification
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.subject == "checkpoint" and not self.emulated
+
+    @property
+    def tensor_parallel(self) -> int:
+        return (self.planned if self.is_quantized else self.planned.baseline).tensor_parallel
+
+    def draw(self) -> Blueprint:
+        assert self.spec.quantization
+        source = open_planned_source(self.spec, self.plan)
+        return Blueprint.draw(self.spec, self.spec.quantization, source, self.plan.coverage)
+
+    def fetch(self, blueprint: Blueprint | None = None) -> Path:
+        """The model as a folder on this machine."""
+        if self.subject == "source":
+            return open_planned_source(self.spec, self.plan).fetch(weights=True)
+        blueprint = blueprint or self.draw()
+        documents: dict[str, Any] = {CONFIG: blueprint.config}
+        if self.emulated and self.spec.quantization:
+            documents[CONFIG] = blueprint.source.config.unquantized().document
+            documents[arguments.RESTORING_FILE] = self.spec.quantization.model_dump(mode="json")
+        model = ModelFolder(Workspace(self.spec).model, blueprint.claim(self.plan.fingerprint))
+        key = Records.open(self.spec, self.plan, blueprint).checkpoint
+        return staging.stage(model, key, documents)
+
+    def engine_arguments(self, blueprint: Blueprint, *, spans_bundles: bool) -> Arguments:
+        baseline = self.planned.baseline
+        load = Load(
+            self.spec,
+            self.fetch(blueprint),
+            baseline.device,
+            baseline.dtype,
+            self.tensor_parallel,
+            spans_bundles,
+            draft=baseline.draft and not self.serving,
+            extra=self._extra(blueprint),
+        )
+        if self.serving:
+            return arguments.to_time(load, self.serving)
+        return arguments.to_predict(load, max(baseline.lengths))
+
+    def _extra(self, blueprint: Blueprint) -> Arguments:
+        baseline = self.planned.baseline
+        if self.is_quantized:
+            needed = blueprint.format.engine_arguments(blueprint.kv_forms)
+            # By default vLLM misses a quantized model's tensors in silence.
+            tracked = {"model_loader_extra_config": {"enable_weights_track": True}}
+            ours = {"load_format": "safetensors"} | tracked | needed
+            return baseline.args | ours | self.planned.args
+        if self.serving:
+            return baseline.args
+        plain = arguments.OBSERVABLE_EXPERTS[baseline.device] | baseline.args
+        if self.emulated:
+            plain |= {"load_format": arguments.RESTORING_FORMAT, "model_loader_extra_config": {}}
+        return plain
