@@ -16,8 +16,8 @@ from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
 from tests.support import breaking
 from tests.support.decoding import decode
-from tests.support.jobs import run_on_ray, write_job
-from tests.support.models import token_rows, write_token_rows
+from tests.support.jobs import run_here, run_on_ray, write_job
+from tests.support.models import token_rows, write_tiny_model, write_token_rows
 
 HELD_OUT = [150, 90]
 FP8 = {"scheme": "fp8-static", "kvCache": {}}
@@ -164,6 +164,23 @@ def test_a_checkpoint_is_verified_across_two_ray_nodes(
     assert split["kl"] == pytest.approx(whole["kl"], rel=0.1)
     for ours, expected in zip(split["losses"], whole["losses"], strict=True):
         assert ours["share"] == pytest.approx(expected["share"], rel=0.1)
+
+
+def test_a_model_with_sliding_windows_and_shared_caches_is_verified(verified):
+    report, error = verified("gemma3n", FP8, maxKl=0.1)
+    assert error is None
+    assert report["method"]["emulated"] is None
+
+
+def test_a_draft_that_borrows_the_models_head_is_not_taken_for_incomplete(tmp_path, rows):
+    borrowed = breaking.without("shared_head.head")
+    source = write_tiny_model(tmp_path / "source", "deepseek_v3", edit=borrowed)
+    dense = {"scheme": "fp8-dynamic", "ignore": ["experts"], "errorFeedback": False}
+    sections = {"dataset": {"samples": 1}, "verification": {"dataset": {"samples": 1}}}
+    out = run_here(write_job(tmp_path, source, rows, quantization=dense, **sections))
+    report = json.loads((out / "report.json").read_text())
+    assert (report["passed"], report["method"]["emulated"]) == (True, None)
+    assert report["draft"]["kl"] > 0
 
 
 def test_four_bit_weights_are_served_as_they_are(verified):

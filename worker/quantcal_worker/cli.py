@@ -180,7 +180,7 @@ def verify(
 
 def _reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
     """For stages that end with a report, as they do when the checkpoint is rejected too."""
-    from quantcal_worker.report.assemble import load
+    from quantcal_worker.report.files import read_report
     from quantcal_worker.report.summary import summarize
 
     failure = None
@@ -190,7 +190,7 @@ def _reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
         if error.cause.exit_code is not ExitCode.REJECTED:
             raise
         failure = error.failure
-    report = load(spec)
+    report = read_report(spec)
     print(summarize(report, locations.report_uri(spec.output)))
     return Outcome(failure=failure, accuracy=report.accuracy)
 

@@ -1,5 +1,7 @@
 """The one exception that stages raise on purpose."""
 
+from collections.abc import Sequence
+
 from quantcal_api.outcome import Cause, Failure
 
 
@@ -18,3 +20,8 @@ class StageError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def some(names: Sequence[str]) -> str:
+    """For a message: the first, and how many more there are."""
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")

@@ -3,11 +3,17 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.formats.base import Document
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import Claim, Destination
+from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.plan import Plan
+from quantcal_worker.planning.planner import open_planned_source
 from quantcal_worker.source.model import CONFIG
 
 
@@ -17,22 +23,38 @@ def as_json(document: Document) -> bytes:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    blueprint: Blueprint
     destination: Destination
     claim: Claim
 
+    @classmethod
+    def open(cls, spec: Spec, plan: Plan) -> Self:
+        """As a later stage finds it."""
+        assert spec.quantization
+        source = open_planned_source(spec, plan)
+        blueprint = Blueprint.draw(spec, spec.quantization, source, plan.coverage)
+        model = cls(blueprint, Workspace(spec).model, blueprint.claim(plan.fingerprint))
+        model.destination.check_held(model.claim)
+        return model
+
     @property
-    def is_written(self) -> bool:
-        """Whether all is there, with or without config.json."""
-        present = self.destination.folder.files(recursive=True)
-        return {CONFIG, *present} >= set(self.claim.files)
+    def unwritten(self) -> list[str]:
+        """Not counting config.json."""
+        present = {CONFIG, *self.destination.folder.files(recursive=True)}
+        return [name for name in self.claim.files if name not in present]
 
     @property
     def is_published(self) -> bool:
         return CONFIG in self.destination.folder.files()
 
-    def publish(self, config: Document) -> None:
+    @property
+    def has_another_config(self) -> bool:
+        ours = as_json(self.blueprint.config)
+        return self.is_published and self.destination.folder.read(CONFIG) != ours
+
+    def publish(self) -> None:
         if not self.is_published:
-            self.write(CONFIG, [as_json(config)])
+            self.write(CONFIG, [as_json(self.blueprint.config)])
 
     def withdraw(self) -> None:
         self.destination.check_held(self.claim)

@@ -1,4 +1,6 @@
-"""Which KV heads a tensor-parallel rank answers for."""
+"""Which KV heads a tensor-parallel rank holds, and answers for."""
+
+from collections.abc import Sequence
 
 
 def heads_of_rank(total: int, local: int, rank: int, ranks: int) -> range:
@@ -8,3 +10,9 @@ def heads_of_rank(total: int, local: int, rank: int, ranks: int) -> range:
         return range(0)
     first = rank // copies * local
     return range(first, first + local)
+
+
+def heads_on_rank(heads: Sequence[float], rank: int, ranks: int) -> list[float]:
+    """Where there are more ranks than heads, neighbours hold copies."""
+    first = rank * len(heads) // ranks
+    return list(heads[first : first + max(1, len(heads) // ranks)])

@@ -15,6 +15,7 @@ from quantcal_worker.source.stacked import is_as_in_memory
 Arguments = dict[str, Any]
 
 UNSTACKING_FORMAT = "quantcal_unstacking"
+TRACKING_FORMAT = "quantcal_tracking"
 RESTORING_FORMAT = "quantcal_restoring"
 RESTORING_FILE = "quantcal-quantization.json"
 """Tells the restoring loader how the checkpoint beside it was quantized."""
@@ -24,6 +25,8 @@ OBSERVABLE_EXPERTS: dict[Device, Arguments] = {"cpu": {}, "cuda": {"moe_backend"
 
 # Room past the longest sample for the one token that each request generates.
 _SPARE_POSITIONS = 16
+_ROOM_FOR_AN_IMAGE = 8192
+"""vLLM starts no multimodal model with batches too small for one."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
 
 def to_predict(load: Load, longest: int) -> Arguments:
     """A row is one forward pass."""
-    room = longest + _SPARE_POSITIONS
+    room = max(longest + _SPARE_POSITIONS, _ROOM_FOR_AN_IMAGE if load.device == "cuda" else 0)
     return _arguments(load, _Workload(longest, room, 1, longest))
 
 
@@ -132,6 +135,8 @@ def _cpu_cache(tokens: int, sequences: int) -> Arguments:
     """Just enough. Left alone, vLLM would take most of the machine's memory."""
     return {
         "block_size": 32,
+        # Otherwise each kind of layer, such as those with a sliding window, needs as many blocks.
+        "disable_hybrid_kv_cache_manager": True,
         # MLA halves the block size. Each sequence may also leave a block partly empty.
         "num_gpu_blocks_override": tokens // 16 + sequences + 2,
         # Any size here skips the profiling pass. The number of blocks then overrides it.

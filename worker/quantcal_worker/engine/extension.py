@@ -17,8 +17,8 @@ from quantcal_worker.engine.taps import find_taps
 from quantcal_worker.engine.taps.base import Scope
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics
-from quantcal_worker.verification.emulation import Roundings
 from quantcal_worker.verification.predictions import Role
+from quantcal_worker.verification.rounding import Roundings
 
 # Each worker imports this module before it loads the model, and runs nothing else of ours.
 note_worker_failures()

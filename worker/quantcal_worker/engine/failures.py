@@ -25,19 +25,24 @@ _UNLOADABLE = ("ValueError", "ValidationError", "NotImplementedError", "KeyError
 KILLED_FOR_MEMORY = "running low on memory"
 """Ray's words when it kills a process to save the node. They are never about a GPU."""
 
+_NOT_BUILT = ("no kernel image is available", "compiled with an unsupported toolchain")
 _NO_KERNEL = (
     "Failed to find a kernel",
     "not supported for the current GPU",
     "MoE backend supports the deployment",
-    "no kernel image is available",
-    "compiled with an unsupported toolchain",
+    "No valid attention backend",
 )
+"""These may also mean that the kernels refuse a shape, which they would on any GPU."""
 
 _DISTURBED = "Error in memory profiling"
 """Another process freed GPU memory at the wrong moment."""
 
 
-class NoKernelError(StageError):
+class LoadError(StageError):
+    """vLLM refuses a model, or its settings."""
+
+
+class NoKernelError(LoadError):
     """vLLM cannot run a scheme on this hardware, though it might on other."""
 
 
@@ -54,7 +59,8 @@ def note_worker_failures() -> None:
 
 
 @contextmanager
-def explained_start() -> Iterator[None]:
+def explained_start(*, has_every_kernel: bool = True) -> Iterator[None]:
+    lacking = _NOT_BUILT if has_every_kernel else _NOT_BUILT + _NO_KERNEL
     with tempfile.NamedTemporaryFile("r") as note:
         os.environ[_NOTE_VARIABLE] = note.name
         try:
@@ -62,8 +68,11 @@ def explained_start() -> Iterator[None]:
         except Exception as error:
             text = note.read() or _describe(error)
             _refuse_if_out_of_memory(text)
-            if any(sign in text for sign in (*_UNLOADABLE, *_NO_KERNEL)) and _DISTURBED not in text:
-                kind = NoKernelError if any(sign in text for sign in _NO_KERNEL) else StageError
+            if (
+                any(sign in text for sign in _UNLOADABLE + _NO_KERNEL + _NOT_BUILT)
+                and _DISTURBED not in text
+            ):
+                kind = NoKernelError if any(sign in text for sign in lacking) else LoadError
                 raise kind(Cause.INVALID_MODEL, f"vLLM cannot load the model: {text}") from error
             raise StageError(Cause.WORKER_FAULT, f"vLLM failed to start: {text}") from error
 
@@ -86,9 +95,9 @@ def _refuse_if_out_of_memory(text: str) -> None:
     if any(sign in text for sign in _OUT_OF_MEMORY):
         raise StageError(
             Cause.OUT_OF_GPU_MEMORY,
-            "the GPU ran out of memory: raise parallelism.tensorParallel, lower "
-            "engine.maxBatchedTokens or dataset.maxLength, or adjust "
-            f"engine.gpuMemoryUtilization. vLLM said: {text}",
+            "the GPU ran out of memory: raise parallelism.tensorParallel (for a checkpoint, "
+            "verification.tensorParallel), lower engine.maxBatchedTokens or dataset.maxLength, "
+            f"or adjust engine.gpuMemoryUtilization. vLLM said: {text}",
         )
 
 

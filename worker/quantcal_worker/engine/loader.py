@@ -1,4 +1,4 @@
-"""Feeds vLLM tensors that it could not read as they are stored."""
+"""Our variants of vLLM's loader of safetensors."""
 
 import copy
 import json
@@ -12,7 +12,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from quantcal_api.spec import Quantization
 from quantcal_worker.checkpoint.restoring import restore
-from quantcal_worker.engine.arguments import RESTORING_FILE, RESTORING_FORMAT, UNSTACKING_FORMAT
+from quantcal_worker.engine.arguments import (
+    RESTORING_FILE,
+    RESTORING_FORMAT,
+    TRACKING_FORMAT,
+    UNSTACKING_FORMAT,
+)
 from quantcal_worker.source.model import CONFIG, INDEX
 from quantcal_worker.source.stacked import as_published
 from quantcal_worker.source.tensors import StoredTensor
@@ -39,6 +44,21 @@ class _UnstackingLoader(_SafetensorsLoader):
                 yield published, values.view(piece.shape)
 
 
+class _TrackingLoader(_SafetensorsLoader):
+    """By default vLLM leaves a quantized model's missing tensors as they are, in silence."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        self.enable_weights_track = True
+
+    def track_weights_loading(self, model: Any, loaded: set[str] | None, **rest: Any) -> None:
+        # A draft may have none of its own, and is given the main model's afterwards.
+        shared = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
+        if loaded is not None:
+            loaded |= {name for name, _ in model.named_parameters() if name.endswith(shared)}
+        super().track_weights_loading(model, loaded, **rest)
+
+
 class _RestoringLoader(_SafetensorsLoader):
     """For a checkpoint that vLLM has no loader or no kernel for. It gets the weights as floats."""
 
@@ -51,4 +71,5 @@ class _RestoringLoader(_SafetensorsLoader):
 
 def register_loaders() -> None:
     register_model_loader(UNSTACKING_FORMAT)(_UnstackingLoader)
+    register_model_loader(TRACKING_FORMAT)(_TrackingLoader)
     register_model_loader(RESTORING_FORMAT)(_RestoringLoader)

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from quantcal_worker.engine.arguments import Arguments
 from quantcal_worker.engine.failures import explained_run, explained_start
 from quantcal_worker.engine.shutdown import shut_down
-from quantcal_worker.verification.emulation import Roundings
+from quantcal_worker.verification.rounding import Roundings
 from quantcal_worker.verification.speed import Request, Wave
 
 
@@ -26,7 +26,8 @@ class Served:
 
     def __init__(self, arguments: Arguments) -> None:
         cleanup_dist_env_and_memory()  # Of an engine that failed to start.
-        with explained_start():
+        # What a CPU lacks is known when the job is planned, and Hopper lacks nothing.
+        with explained_start(has_every_kernel=compute_capability() in (None, 90)):
             self._llm = LLM(**arguments)
 
     def scales(self) -> list[dict[str, list[float]]]:

@@ -60,7 +60,11 @@ def _problems(arguments: dict[str, Any], field: str) -> Iterator[str]:
                 )
             if name == "trust_remote_code":
                 yield f"remove {name}, and use model.trustRemoteCode"
-    names = arguments.keys() - (_KERNEL_CHOICES if field == "verification.args" else set())
+    names = set(arguments)
+    if field == "verification.args":
+        names -= _KERNEL_CHOICES
+        for name in sorted(names & {"load_format", "model_loader_extra_config"}):
+            yield f"remove {name}: the checkpoint has a loader that notices missing tensors"
     for reason, refused in _REFUSED.items():
         for name in sorted(names & set(refused.split())):
             yield f"remove {name}, which {reason}"

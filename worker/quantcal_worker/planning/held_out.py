@@ -31,7 +31,10 @@ class HeldOutRows:
     notes: list[str]
 
 
-def choose_rows(spec: Spec, source: SourceModel, calibrated: Sequence[TokenIds]) -> HeldOutRows:
+def choose_rows(
+    spec: Spec, source: SourceModel, calibrated: Sequence[TokenIds], earlier: int = 0
+) -> HeldOutRows:
+    """With calibration.from nothing is `calibrated`, and an `earlier` job used so many rows."""
     asked = spec.verification.dataset
     field = "verification.dataset.maxLength"
     length = resolve_max_length(source.config, asked.max_length, field, _DEFAULT_LENGTH)
@@ -53,11 +56,12 @@ def choose_rows(spec: Spec, source: SourceModel, calibrated: Sequence[TokenIds])
 
     if spec.dataset:
         more = spec.dataset.changed(samples=asked.samples)
-        if unused := _usable(
-            unseen(samples_after(spec.dataset.samples, spec, source, more, length))
-        ):
-            note = f"calibration leaves only {len(unused)} of the {asked.samples} rows to verify on"
-            return HeldOutRows("unused", unused, [note] * (len(unused) < asked.samples))
+        skipped = max(spec.dataset.samples, earlier)
+        if unused := _usable(unseen(samples_after(skipped, spec, source, more, length))):
+            few = f"calibration leaves only {len(unused)} of the {asked.samples} rows to verify on"
+            trusted = f"calibration.from is taken to have used only the first {skipped} samples"
+            notes = [few] * (len(unused) < asked.samples) + [trusted] * (not calibrated)
+            return HeldOutRows("unused", unused, notes)
         if used := _usable(samples_after(0, spec, source, more, length)):
             note = (
                 "there are no held-out rows, so the checkpoint is measured on calibration's own, "

@@ -80,6 +80,8 @@ that it did use; with no dataset at all, our own texts; with no tokenizer either
 class Baseline(ApiModel):
     """All that changes what the source predicts. Any checkpoint of it can be held against that."""
 
+    method: int
+    """Raised when what is stored of the predictions changes."""
     version: str
     device: Device
     dtype: str

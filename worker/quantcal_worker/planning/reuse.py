@@ -7,7 +7,7 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Calibration, Quantization, Spec
 from quantcal_worker import progress
 from quantcal_worker.checkpoint.methods import refinements_of
-from quantcal_worker.errors import StageError
+from quantcal_worker.errors import StageError, some
 from quantcal_worker.planning.fit import misfit
 from quantcal_worker.planning.limits import check_source_type
 from quantcal_worker.planning.plan import Coverage, Plan, digest, request_digest
@@ -47,12 +47,16 @@ class Reuse:
         stored = self.ranges.coverage
         return replace(stored, mtp=stored.mtp and self.spec.calibration.mtp != "disabled")
 
+    @property
+    def samples(self) -> int:
+        """How many they were calibrated on, if they say."""
+        return self.ranges.manifest.samples if self.ranges.manifest else 0
+
     def plan(self, quantization: Quantization, needed_sites: list[str]) -> Plan:
         """Refuses statistics that lack what the checkpoint needs."""
         if missing := [site for site in needed_sites if site not in self.ranges.peaks]:
-            others = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise self._refusal(
-                f"has no range for {missing[0]}{others}, which {quantization.scheme} needs: "
+                f"has no range for {some(missing)}, which {quantization.scheme} needs: "
                 "calibrate again, or add the module to quantization.ignore"
             )
         if refinements_of(quantization):

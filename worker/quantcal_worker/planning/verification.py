@@ -16,6 +16,8 @@ from quantcal_worker.planning.planner import check_model, resolve_dtype
 from quantcal_worker.planning.tokens import token_digest
 from quantcal_worker.verification.emulation import why_emulated
 
+_UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but it is not served"
+
 
 def plan_verification(
     spec: Spec, blueprint: Blueprint, device: Device, rows: HeldOutRows
@@ -30,6 +32,7 @@ def plan_verification(
         arguments[field] = check_user_arguments(given, field)
         preflight.check_arguments(arguments[field], field)
     baseline = Baseline(
+        method=1,
         version=version("vllm"),
         device=device,
         dtype=resolve_dtype(spec, device),
@@ -40,12 +43,14 @@ def plan_verification(
         lengths=[len(sample) for sample in rows.samples],
         tokens=token_digest(rows.samples),
     )
+    drafts = ("mtp.", *source.config.mtp_layers)
+    has_draft = any(group.name.startswith(drafts) for group in blueprint.selection.groups)
     return VerificationPlan(
         baseline=baseline,
         tensor_parallel=serving_size(spec, blueprint),
         args=arguments["verification.args"],
         emulated=why_emulated(blueprint, device),
-        notes=rows.notes,
+        notes=rows.notes + [_UNMEASURED_DRAFT] * (has_draft and not baseline.draft),
     )
 
 

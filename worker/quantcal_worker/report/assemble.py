@@ -1,10 +1,8 @@
-"""Gathers a job's report, and stores it. The job's last stage does this."""
+"""Gathers a job's report. The job's last stage does this."""
 
-import json
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from quantcal_api.locations import REPORT_DATA, REPORT_PAGE
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
 from quantcal_worker.checkpoint.blueprint import Blueprint
@@ -12,7 +10,7 @@ from quantcal_worker.checkpoint.notes import notes_on
 from quantcal_worker.output.usage import Stint
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.report import advice, page
+from quantcal_worker.report import advice
 from quantcal_worker.report.calibration import read_figures
 from quantcal_worker.report.contents import Advice, Checkpoint, Method, Report, StageUsage
 from quantcal_worker.verification import gate
@@ -67,6 +65,8 @@ def assemble_verified(
         return report
 
     notes += measured.notes
+    if measured.emulated != planned.emulated:
+        notes.append("vLLM could not serve it on the GPUs that it was verified on")
     if limits.serving and not findings.serving:
         notes.append(f"it was not timed: {measured.emulated or 'it has failed'}")
     method = Method(
@@ -96,17 +96,6 @@ def assemble_verified(
     if excess and not measured.failures:
         return advice.with_ignore_rules(report, spec, plan, blueprint, excess)
     return report
-
-
-def store(spec: Spec, report: Report) -> None:
-    folder = Workspace(spec).root
-    folder.write(REPORT_PAGE, page.render(report).encode(errors="replace"))
-    document = json.dumps(report.model_dump(mode="json"), allow_nan=False)
-    folder.write(REPORT_DATA, f"{document}\n".encode())
-
-
-def load(spec: Spec) -> Report:
-    return Report.model_validate_json(Workspace(spec).root.read(REPORT_DATA))
 
 
 def _by_stage(stints: Sequence[Stint]) -> list[StageUsage]:

@@ -10,7 +10,8 @@ from quantcal_worker import progress
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.report.assemble import assemble, store
+from quantcal_worker.report.assemble import assemble
+from quantcal_worker.report.files import write_report
 from quantcal_worker.statistics import codec, names, observation
 from quantcal_worker.statistics.artifacts import build_artifacts, unrouted_experts
 from quantcal_worker.statistics.manifest import build_manifest
@@ -25,7 +26,7 @@ def merge(spec: Spec) -> None:
         with workspace.work(plan.fingerprint).usage.metered(Stage.MERGE, gpus=0):
             _merge(spec, workspace, plan)
     if spec.quantization is None:
-        store(spec, assemble(spec, plan))
+        write_report(spec, assemble(spec, plan))
 
 
 def _merge(spec: Spec, workspace: Workspace, plan: Plan) -> None:

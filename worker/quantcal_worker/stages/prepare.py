@@ -7,6 +7,7 @@ from quantcal_api.spec import Spec
 from quantcal_worker import progress
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.notes import notes_on
+from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.engine import environment
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.workspace import REPORTS, Workspace
@@ -19,6 +20,7 @@ from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.planning.verification import plan_verification
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.source.origin import FolderOrigin
+from quantcal_worker.verification.findings import needs_engines
 from quantcal_worker.verification.records import Records
 
 
@@ -56,10 +58,10 @@ def check(spec: Spec) -> CheckedJob:
         claims.append((workspace.calibration, workspace.calibration_claim(plan)))
     held_out: list[TokenIds] = []
     if blueprint and spec.verifies:
-        rows = choose_rows(spec, source, samples)
-        plan = plan.changed(verification=plan_verification(spec, blueprint, device, rows))
-        held_out = rows.samples
-        for note in rows.notes:
+        rows = choose_rows(spec, source, samples, reuse.samples if reuse else 0)
+        verification = plan_verification(spec, blueprint, device, rows)
+        plan, held_out = plan.changed(verification=verification), rows.samples
+        for note in verification.notes:
             progress.warn(note)
     if blueprint:
         claims.append((workspace.model, blueprint.claim(plan.fingerprint)))
@@ -106,10 +108,13 @@ def prepare(spec: Spec) -> CheckedJob:
 
 
 def summarize(spec: Spec, job: CheckedJob) -> PlanSummary:
-    plan, blueprint = job.plan, job.blueprint
-    records = Records.open(spec, plan, blueprint) if blueprint and plan.verification else None
+    plan, blueprint, workspace = job.plan, job.blueprint, Workspace(spec)
+    measured = False
+    if blueprint and plan.verification:
+        model = ModelFolder(blueprint, workspace.model, blueprint.claim(plan.fingerprint))
+        measured = not needs_engines(spec, plan, model)
     return plan.summary.changed(
-        calibrated=not Workspace(spec).uncalibrated(plan),
+        calibrated=not workspace.uncalibrated(plan),
         checkpoint_bytes=blueprint and blueprint.size_bytes,
-        measured=bool(records and records.is_complete(spec.verification.serving)),
+        measured=measured,
     )

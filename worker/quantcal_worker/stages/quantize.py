@@ -9,7 +9,6 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
 from quantcal_worker import progress
-from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.layout import Shard
 from quantcal_worker.checkpoint.processor import open_processor
 from quantcal_worker.checkpoint.publishing import ModelFolder
@@ -19,7 +18,8 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan
 from quantcal_worker.planning.planner import open_planned_source
-from quantcal_worker.report.assemble import assemble, store
+from quantcal_worker.report.assemble import assemble
+from quantcal_worker.report.files import write_report
 from quantcal_worker.statistics.channel_file import ChannelFile
 
 
@@ -30,26 +30,20 @@ def quantize(spec: Spec, index: int | None = None) -> None:
     writers = spec.quantization.parallelism
     if index is not None and index >= writers:
         raise StageError(Cause.INVALID_SPEC, f"the index must be below {writers}, not {index}")
-    workspace = Workspace(spec)
-    plan = workspace.load_plan()
-    source = open_planned_source(spec, plan)
-    blueprint = Blueprint.draw(spec, spec.quantization, source, plan.coverage)
-    model = ModelFolder(workspace.model, blueprint.claim(plan.fingerprint))
-    workspace.model.check_held(model.claim)
-    if model.is_written:
-        progress.say("The checkpoint is already stored")
+    plan = Workspace(spec).load_plan()
+    model = ModelFolder.open(spec, plan)
+    if model.unwritten:
+        shards = model.blueprint.shards
+        _write(spec, plan, model, shards if index is None else shards[index::writers])
     else:
-        mine = blueprint.shards if index is None else blueprint.shards[index::writers]
-        _write(spec, plan, blueprint, model, mine)
-    if not spec.verifies and model.is_written:
-        store(spec, assemble(spec, plan, blueprint))
-        model.publish(blueprint.config)
+        progress.say("The checkpoint is already stored")
+    if not spec.verifies and not model.unwritten:
+        write_report(spec, assemble(spec, plan, model.blueprint))
+        model.publish()
 
 
-def _write(
-    spec: Spec, plan: Plan, blueprint: Blueprint, model: ModelFolder, mine: Sequence[Shard]
-) -> None:
-    workspace = Workspace(spec)
+def _write(spec: Spec, plan: Plan, model: ModelFolder, mine: Sequence[Shard]) -> None:
+    blueprint, workspace = model.blueprint, Workspace(spec)
     statistics, folder = workspace.statistics(plan), workspace.model.folder
     channels = ChannelFile(statistics)
     if plain := [site for site in blueprint.refined_sites if site not in channels]:

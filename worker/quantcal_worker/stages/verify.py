@@ -1,58 +1,41 @@
 """Measures the checkpoint against its source, writes the report, and publishes it if it passes."""
 
-from quantcal_api.outcome import Cause, ExitCode
+from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.publishing import ModelFolder
-from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.planner import open_planned_source
-from quantcal_worker.report.assemble import assemble_verified, store
-from quantcal_worker.source.model import INDEX
-from quantcal_worker.verification import staging
-from quantcal_worker.verification.audit import audit
+from quantcal_worker.report.assemble import assemble_verified
+from quantcal_worker.report.files import write_report
 from quantcal_worker.verification.engines import Engines
-from quantcal_worker.verification.findings import Findings, examine
-from quantcal_worker.verification.records import Records
-from quantcal_worker.verification.task import Task
+from quantcal_worker.verification.findings import examine
 
 
 def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) -> None:
-    if not (spec.quantization and spec.verifies):
+    if not spec.verifies:
         raise StageError(Cause.INVALID_SPEC, "the job has no checkpoint, or turns verification off")
-    workspace = Workspace(spec)
-    plan = workspace.load_plan()
-    source = open_planned_source(spec, plan)
-    blueprint = Blueprint.draw(spec, spec.quantization, source, plan.coverage)
-    model = ModelFolder(workspace.model, blueprint.claim(plan.fingerprint))
-    workspace.model.check_held(model.claim)
-    if INDEX not in workspace.model.folder.files():
+    plan = Workspace(spec).load_plan()
+    model = ModelFolder.open(spec, plan)
+    # Lost tensors are the audit's to report.
+    if unwritten := [name for name in model.unwritten if not name.endswith(".safetensors")]:
         raise StageError(
-            Cause.STAGE_OUT_OF_ORDER, "there is no checkpoint: run `quantcal quantize`"
+            Cause.STAGE_OUT_OF_ORDER,
+            f"{model.destination.folder.uri} has no {unwritten[0]}: run `quantcal quantize`",
         )
+    if spec.output.overwrite and model.has_another_config:
+        model.withdraw()
 
-    records = Records.open(spec, plan, blueprint)
-    try:
-        scales = audit(blueprint, workspace.model.folder, Scales.load(workspace.statistics(plan)))
-        with Engines(blueprint.recipe, ray_address, wait_for_nodes) as engines:
-            findings = examine(Task(spec, plan, scales, "source"), records, engines.run)
-    except StageError as error:
-        if error.cause.exit_code is not ExitCode.REJECTED:
-            raise
-        findings = Findings([error.failure])
-    finally:
-        staging.unstage(records.checkpoint)
+    with Engines(model.blueprint.recipe, ray_address, wait_for_nodes) as engines:
+        findings = examine(spec, plan, model, engines.run)
 
-    workspace.model.check_held(model.claim)
-    if Records.open(spec, plan, blueprint).checkpoint != records.checkpoint:
-        raise StageError(Cause.STORAGE_FAULT, "the checkpoint changed while it was being verified")
-    if findings.failures and spec.output.overwrite:
+    model.destination.check_held(model.claim)
+    if findings.is_damning and spec.output.overwrite:
         model.withdraw()
     published = not findings.failures or model.is_published
     # First, so that whoever finds a config.json also finds the report that allowed it.
-    store(spec, assemble_verified(spec, plan, blueprint, findings, published=published))
+    report = assemble_verified(spec, plan, model.blueprint, findings, published=published)
+    write_report(spec, report)
     if findings.failures:
         message = "; ".join(failure.message for failure in findings.failures)
         raise StageError(findings.failures[0].cause, message)
-    model.publish(blueprint.config)
+    model.publish()

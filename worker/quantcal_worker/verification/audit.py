@@ -4,10 +4,10 @@ import json
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint import accounting
-from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.checkpoint.scales import Scales
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.model import INDEX
+from quantcal_worker.errors import StageError, some
+from quantcal_worker.source.model import CONFIG, INDEX
 from quantcal_worker.storage import Folder
 from quantcal_worker.verification import scales
 from quantcal_worker.verification.scales import BySite
@@ -15,8 +15,15 @@ from quantcal_worker.verification.scales import BySite
 _ADVICE = "delete the model folder, and run the job again"
 
 
-def audit(blueprint: Blueprint, folder: Folder, statistics: Scales) -> BySite:
+def audit(model: ModelFolder, statistics: Scales) -> BySite:
     """Raises what is wrong. Returns the input and KV scales that the engine must hold."""
+    blueprint, folder = model.blueprint, model.destination.folder
+    if model.has_another_config:
+        raise StageError(
+            Cause.NOT_SERVABLE,
+            f"{folder.uri}/{CONFIG} is not the one that this job would serve and publish: delete "
+            "it, or set output.overwrite",
+        )
     try:
         written, listed = accounting.read_headers(blueprint, folder), _listed(folder)
     except ValueError as error:
@@ -30,12 +37,12 @@ def audit(blueprint: Blueprint, folder: Folder, statistics: Scales) -> BySite:
         if weights := [name for name in missing if "scale" not in name.rpartition(".")[2]]:
             raise StageError(
                 Cause.TENSOR_MISSING,
-                f"the checkpoint lacks {scales.some(weights)}, in the type and shape that a loader "
+                f"the checkpoint lacks {some(weights)}, in the type and shape that a loader "
                 f"expects: {_ADVICE}",
             )
         raise StageError(
             Cause.SCALE_NOT_LOADED,
-            f"no engine would load {scales.some(missing)}: the checkpoint has nothing under that "
+            f"no engine would load {some(missing)}: the checkpoint has nothing under that "
             f"name, in that type and shape. To mend it, {_ADVICE}",
         )
     return scales.stored(expected, found, folder)

@@ -11,10 +11,11 @@ import torch
 from quantcal_api.outcome import Cause, Failure
 from quantcal_api.spec import Serving
 from quantcal_worker import progress
+from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.failures import NoKernelError
-from quantcal_worker.errors import StageError
-from quantcal_worker.verification import emulation, predictions, scales, speed
+from quantcal_worker.errors import StageError, some
+from quantcal_worker.verification import emulation, predictions, rounding, scales, speed
 from quantcal_worker.verification.predictions import Role
 from quantcal_worker.verification.records import Measurement, Records
 from quantcal_worker.verification.task import Task
@@ -35,13 +36,14 @@ class Measurer:
         environment.configure(task.planned.baseline.device)
         from quantcal_worker.engine.served import Served, compute_capability
 
-        self._blueprint = task.draw()
+        model = ModelFolder.open(task.spec, task.plan)
+        self._blueprint = model.blueprint
         self._records = Records.open(task.spec, task.plan, self._blueprint)
         if task.is_quantized and (
             why := emulation.unfit_gpu(self._blueprint, compute_capability())
         ):
             raise NoKernelError(Cause.INVALID_MODEL, why)
-        arguments = task.engine_arguments(self._blueprint, spans_bundles=spans_bundles)
+        arguments = task.engine_arguments(model, spans_bundles=spans_bundles)
         with closing(Served(arguments)) as served:
             if task.serving:
                 self._time(served, task.serving)
@@ -68,8 +70,8 @@ class Measurer:
         failures, notes = list[Failure](), []
         if not task.emulated:
             failures += filter(None, [scales.not_loaded(task.scales, served.scales())])
-        elif left := served.round_inputs(emulation.roundings(self._blueprint, task.scales)):
-            notes.append(f"the input of {scales.some(left)} was not found, and so not rounded")
+        elif left := served.round_inputs(rounding.roundings(self._blueprint, task.scales)):
+            notes.append(f"the input of {some(left)} was not found, and so not rounded")
 
         compared = defaultdict[Role, list[torch.Tensor]](list)
         with progress.track("Measuring the checkpoint, tokens", sum(map(len, rows))) as advance:

@@ -43,18 +43,19 @@ class Records:
     folder: Folder
     """One for each baseline."""
     checkpoint: str
-    """Changes with any of its tensor files, and with how it is served."""
+    """Changes with its config, any of its tensor files, and with how it is served."""
 
     @classmethod
     def open(cls, spec: Spec, plan: Plan, blueprint: Blueprint) -> Self:
         assert plan.verification
         workspace = Workspace(spec)
         present = workspace.model.folder.files()
-        files = [repr(present.get(name)) for name in (INDEX, *blueprint.weight_files)]
+        names = (INDEX, *blueprint.documents, *blueprint.weight_files)
+        files = [blueprint.recipe, *(repr(present.get(name)) for name in names)]
         work = workspace.work(plan.fingerprint).folder
         return cls(
             work / "verification" / digest(plan.verification.baseline)[:32],
-            digest(workspace.model.folder.uri, blueprint.recipe, files, plan.verification)[:32],
+            digest(workspace.model.folder.uri, blueprint.config, files, plan.verification)[:32],
         )
 
     def write_rows(self, rows: Sequence[TokenIds]) -> None:
@@ -92,11 +93,6 @@ class Records:
     def speed(self, subject: Subject, serving: Serving) -> Speed | None:
         content = self._read(self._speed_file(subject, serving))
         return Speed.model_validate_json(content) if content else None
-
-    def is_complete(self, serving: Serving | None) -> bool:
-        """Whether nothing is left that needs an engine."""
-        found = self.measurement()
-        return bool(found and (found.emulated or not serving or self.speed("checkpoint", serving)))
 
     def _speed_file(self, subject: Subject, serving: Serving) -> str:
         # The source's is not shared between checkpoints, whose GPUs may differ.

@@ -13,11 +13,11 @@ from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.inventory import DTYPES
 from quantcal_worker.checkpoint.numerics.scaling import input_scale
 from quantcal_worker.checkpoint.scales import Scales
-from quantcal_worker.errors import StageError
+from quantcal_worker.collect.heads import heads_on_rank
+from quantcal_worker.errors import StageError, some
 from quantcal_worker.source.tensors import StoredTensor
 from quantcal_worker.statistics.names import cache_key
 from quantcal_worker.storage import Folder
-from quantcal_worker.verification.emulation import heads_on_rank
 
 BySite = dict[str, list[float]]
 
@@ -82,10 +82,6 @@ def not_loaded(wanted: BySite, ranks: Sequence[BySite]) -> Failure | None:
     return Failure(
         cause=Cause.SCALE_NOT_LOADED, message=f"{message}: it holds {next(iter(wrong.values()))}"
     )
-
-
-def some(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def _read(tensors: Mapping[str, StoredTensor], folder: Folder) -> Iterator[tuple[str, list[float]]]:

@@ -9,7 +9,6 @@ from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.engine import arguments
 from quantcal_worker.engine.arguments import Arguments, Load
-from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan, VerificationPlan
 from quantcal_worker.planning.planner import open_planned_source
 from quantcal_worker.source.model import CONFIG
@@ -43,35 +42,30 @@ class Task:
     def tensor_parallel(self) -> int:
         return (self.planned if self.is_quantized else self.planned.baseline).tensor_parallel
 
-    def draw(self) -> Blueprint:
-        assert self.spec.quantization
-        source = open_planned_source(self.spec, self.plan)
-        return Blueprint.draw(self.spec, self.spec.quantization, source, self.plan.coverage)
-
-    def fetch(self, blueprint: Blueprint | None = None) -> Path:
+    def fetch(self, model: ModelFolder | None = None) -> Path:
         """The model as a folder on this machine."""
         if self.subject == "source":
             return open_planned_source(self.spec, self.plan).fetch(weights=True)
-        blueprint = blueprint or self.draw()
+        model = model or ModelFolder.open(self.spec, self.plan)
+        blueprint = model.blueprint
         documents: dict[str, Any] = {CONFIG: blueprint.config}
         if self.emulated and self.spec.quantization:
             documents[CONFIG] = blueprint.source.config.unquantized().document
             documents[arguments.RESTORING_FILE] = self.spec.quantization.model_dump(mode="json")
-        model = ModelFolder(Workspace(self.spec).model, blueprint.claim(self.plan.fingerprint))
         key = Records.open(self.spec, self.plan, blueprint).checkpoint
         return staging.stage(model, key, documents)
 
-    def engine_arguments(self, blueprint: Blueprint, *, spans_bundles: bool) -> Arguments:
+    def engine_arguments(self, model: ModelFolder, *, spans_bundles: bool) -> Arguments:
         baseline = self.planned.baseline
         load = Load(
             self.spec,
-            self.fetch(blueprint),
+            self.fetch(model),
             baseline.device,
             baseline.dtype,
             self.tensor_parallel,
             spans_bundles,
             draft=baseline.draft and not self.serving,
-            extra=self._extra(blueprint),
+            extra=self._extra(model.blueprint),
         )
         if self.serving:
             return arguments.to_time(load, self.serving)
@@ -81,13 +75,13 @@ class Task:
         baseline = self.planned.baseline
         if self.is_quantized:
             needed = blueprint.format.engine_arguments(blueprint.kv_forms)
-            # By default vLLM misses a quantized model's tensors in silence.
-            tracked = {"model_loader_extra_config": {"enable_weights_track": True}}
-            ours = {"load_format": "safetensors"} | tracked | needed
-            return baseline.args | ours | self.planned.args
+            return baseline.args | needed | self.planned.args | _loader(arguments.TRACKING_FORMAT)
         if self.serving:
             return baseline.args
         plain = arguments.OBSERVABLE_EXPERTS[baseline.device] | baseline.args
-        if self.emulated:
-            plain |= {"load_format": arguments.RESTORING_FORMAT, "model_loader_extra_config": {}}
-        return plain
+        return plain | _loader(arguments.RESTORING_FORMAT) if self.emulated else plain
+
+
+def _loader(name: str) -> Arguments:
+    """Ours, in place of any that the job chose for its source."""
+    return {"load_format": name, "model_loader_extra_config": {}}

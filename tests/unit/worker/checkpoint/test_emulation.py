@@ -7,7 +7,7 @@ from quantcal_worker.checkpoint import modules
 from quantcal_worker.checkpoint.restoring import restore
 from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
-from quantcal_worker.verification.emulation import Rounding, roundings
+from quantcal_worker.verification.rounding import Rounding, roundings
 from tests.unit.worker.checkpoint.written import PAIRS, PLAIN
 
 

@@ -6,7 +6,8 @@ import shlex
 import pytest
 
 from quantcal_api.outcome import Accuracy, Cause
-from quantcal_worker.engine.failures import NoKernelError
+from quantcal_worker.checkpoint.publishing import ModelFolder
+from quantcal_worker.engine.failures import LoadError, NoKernelError
 from quantcal_worker.errors import StageError
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.verification.measurer import Measurer
@@ -29,7 +30,9 @@ def engines(monkeypatch):
     def measure(measurer):
         task = measurer.task
         loaded.append((task.subject, task.emulated))
-        records = Records.open(task.spec, task.plan, task.draw())
+        records = Records.open(
+            task.spec, task.plan, ModelFolder.open(task.spec, task.plan).blueprint
+        )
         if task.subject == "source":
             return records.write_blocks(b"")
         if error := loaded.__dict__.pop("raises", None):
@@ -134,6 +137,9 @@ def test_a_gpu_with_no_kernel_measures_by_the_formula_and_says_so(run, engines):
     assert engines[1:] == [("checkpoint", None), ("checkpoint", "no kernel")]
     assert (published, report["method"]["emulated"], report["serving"]) == (True, "no kernel", None)
     assert "it was not timed: no kernel" in report["notes"]
+    assert run()[1]["method"]["emulated"] is None
+    assert run()[2]
+    assert len(engines) == 4
 
 
 @pytest.mark.parametrize(
@@ -145,9 +151,26 @@ def test_a_gpu_with_no_kernel_measures_by_the_formula_and_says_so(run, engines):
     ],
 )
 def test_a_checkpoint_that_vllm_refuses_is_rejected(run, engines, said, cause):
-    engines.raises = StageError(Cause.INVALID_MODEL, said)
+    engines.raises = LoadError(Cause.INVALID_MODEL, said)
     result, report, published = run()
     assert (result.exit_code, report["failures"][0]["cause"], published) == (3, cause, False)
+
+
+def test_an_engine_that_will_not_start_withdraws_nothing(run, engines):
+    run()
+    engines.raises = LoadError(Cause.INVALID_MODEL, "a bad argument")
+    result, _, published = run("--overwrite", dataset={"samples": 2})
+    assert (result.exit_code, published) == (3, True)
+
+
+def test_an_edited_config_is_not_called_passed(run, tmp_path):
+    run()
+    config = tmp_path / "out/model/config.json"
+    verified = config.read_text()
+    config.write_text("{}")
+    result, report, _ = run()
+    assert (result.exit_code, report["passed"], config.read_text()) == (3, False, "{}")
+    assert (run("--overwrite")[0].exit_code, config.read_text()) == (0, verified)
 
 
 def test_a_fault_is_no_verdict(job, run, quantcal, engines, tmp_path):

@@ -42,6 +42,13 @@ def test_repeats_of_calibration_s_rows_are_not_held_out_and_it_says_that_it_has_
     assert plan.notes[0].startswith("there are no held-out rows")
 
 
+def test_rows_that_an_earlier_job_calibrated_on_are_not_held_out(job):
+    prepare_and_merge(job(**FP8, dataset={"samples": 17}))
+    reuse = {"calibration": {"from": "out/calibration"}, "output": {"uri": "new"}}
+    _, rows, _ = planned(job(**FP8, **reuse, dataset={"samples": 2}, verification={}))
+    assert rows == ROWS[17:]
+
+
 def test_a_dataset_of_its_own_that_overlaps_calibration_s_is_warned_of(job):
     asked = {"dataset": {"uri": "rows.jsonl", "samples": 4}}
     plan, _, _ = planned(job(**FP8, dataset={"samples": 3}, verification=asked))

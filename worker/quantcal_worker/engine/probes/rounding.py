@@ -10,7 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_pa
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.engine.probes.names import named_modules
 from quantcal_worker.engine.taps.experts import backend_of
-from quantcal_worker.verification.emulation import Rounding, Roundings
+from quantcal_worker.verification.rounding import Rounding, Roundings
 
 Method = Callable[..., Any]
 
