@@ -53,11 +53,20 @@ class Parallelism(ApiModel):
     """GPUs in each replica."""
     gpus_per_node: int = Field(8, ge=1, le=256)
     """A replica wider than this spans hosts."""
+    gpu_memory: str | None = Field(None, pattern=r"^[1-9][0-9]{0,6}(Mi|Gi|G)$")
+    """The memory of each GPU, such as 80Gi. With it, a model that cannot fit is refused before
+    any GPU is held. On one machine it is found out."""
     placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
     """How Ray places the GPUs of one replica."""
     unit_timeout_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
     """A replica that is silent for this long loses its unit to another. By default 15 minutes
     on GPUs and 6 hours on CPUs."""
+
+    @model_validator(mode="after")
+    def _gpus_are_bounded(self) -> Self:
+        if self.data_parallel * self.tensor_parallel > 4096:
+            raise ValueError("dataParallel x tensorParallel must be at most 4096")
+        return self
 
     @model_validator(mode="after")
     def _replica_fits_its_hosts(self) -> Self:
@@ -243,6 +252,8 @@ class Storage(ApiModel):
     """A Secret whose keys become environment variables, such as AWS_ACCESS_KEY_ID and HF_TOKEN."""
     endpoint: str | None = Field(None, max_length=2048, pattern=r"^https?://[^\s@]+$")
     """The address of an S3-compatible service."""
+    ca_bundle: str | None = Field(None, max_length=65536, pattern="-----BEGIN CERTIFICATE-----")
+    """Certificates to trust for object storage besides the system's, as PEM text."""
 
 
 class Spec(ApiModel):

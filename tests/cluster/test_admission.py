@@ -36,6 +36,7 @@ def refusal(cluster, name, spec):
         ({"engine": {"devise": "cpu"}}, 'unknown field "spec.engine.devise"'),
         ({"engine": {"gpuMemoryUtilization": 0}}, "should be greater than 0"),
         ({"model": {"uri": "s3://m/tiny", "revision": "main"}}, "only to hf:// models"),
+        ({"parallelism": {"dataParallel": 256, "tensorParallel": 32}}, "at most 4096"),
         ({"parallelism": {"tensorParallel": 12}}, "must be a multiple"),
         (
             {"parallelism": {"tensorParallel": 16, "placementStrategy": "STRICT_PACK"}},

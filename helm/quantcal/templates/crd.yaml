@@ -164,6 +164,8 @@ spec:
               parallelism:
                 type: object
                 x-kubernetes-validations:
+                - message: dataParallel x tensorParallel must be at most 4096
+                  rule: self.dataParallel * self.tensorParallel <= 4096
                 - message: STRICT_PACK needs tensorParallel to be at most gpusPerNode
                   rule: self.tensorParallel <= self.gpusPerNode || self.placementStrategy != 'STRICT_PACK'
                 - message: a tensorParallel above gpusPerNode must be a multiple of it
@@ -193,6 +195,12 @@ spec:
                     minimum: 1
                     type: integer
                     default: 8
+                  gpuMemory:
+                    pattern: ^[1-9][0-9]{0,6}(Mi|Gi|G)$
+                    type: string
+                    description: 'The memory of each GPU, such as 80Gi. With it, a model that cannot fit is refused before
+
+                      any GPU is held. On one machine it is found out.'
                   placementStrategy:
                     description: How Ray places the GPUs of one replica.
                     enum:
@@ -600,6 +608,11 @@ spec:
                     pattern: ^https?://[^\s@]+$
                     type: string
                     description: The address of an S3-compatible service.
+                  caBundle:
+                    maxLength: 65536
+                    pattern: '-----BEGIN CERTIFICATE-----'
+                    type: string
+                    description: Certificates to trust for object storage besides the system's, as PEM text.
               pods:
                 type: object
                 description: Settings for the job's pods. A run on one machine ignores them.

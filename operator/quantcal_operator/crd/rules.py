@@ -26,6 +26,10 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
     ],
     spec.Parallelism: [
         Rule(
+            "self.dataParallel * self.tensorParallel <= 4096",
+            "dataParallel x tensorParallel must be at most 4096",
+        ),
+        Rule(
             "self.tensorParallel <= self.gpusPerNode || self.placementStrategy != 'STRICT_PACK'",
             "STRICT_PACK needs tensorParallel to be at most gpusPerNode",
         ),
