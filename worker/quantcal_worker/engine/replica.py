@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 
+from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.engine.failures import explained_run, explained_start
 from quantcal_worker.engine.shutdown import shut_down
 from quantcal_worker.planning.plan import EngineSettings, Unit
-from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.statistics.observation import Statistics
 
 # Steps in which results come back and nothing runs.

@@ -10,9 +10,9 @@ from itertools import accumulate, islice
 import numpy as np
 import safetensors.numpy
 
+from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.output.usage import Usage
 from quantcal_worker.planning.plan import Plan, Unit
-from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics
 from quantcal_worker.storage import Folder

@@ -8,11 +8,11 @@ import numpy as np
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Dataset, Spec
+from quantcal_worker.dataset.samples import read_samples, samples_after
+from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import resolve_max_length
 from quantcal_worker.planning.plan import RowOrigin
-from quantcal_worker.planning.samples import read_samples, samples_after
-from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.source.model import SourceModel
 
 _BUILT_IN = Path(__file__).with_name("texts.jsonl")

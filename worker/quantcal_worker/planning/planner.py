@@ -5,6 +5,8 @@ from importlib.metadata import version
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvCalibration, Spec
 from quantcal_worker.checkpoint.methods import refinements_of
+from quantcal_worker.dataset.samples import read_samples
+from quantcal_worker.dataset.tokens import TokenIds, token_digest
 from quantcal_worker.engine import preflight
 from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.errors import StageError
@@ -22,9 +24,7 @@ from quantcal_worker.planning.plan import (
     digest,
     request_digest,
 )
-from quantcal_worker.planning.samples import read_samples
 from quantcal_worker.planning.signature import sign
-from quantcal_worker.planning.tokens import TokenIds, token_digest
 from quantcal_worker.planning.units import cut_into_units, with_moments
 from quantcal_worker.source.model import SourceModel
 

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.dataset.tokens import token_digest
 from quantcal_worker.engine import preflight
 from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.errors import StageError
@@ -13,7 +14,6 @@ from quantcal_worker.planning.limits import resolve_max_length, split_problem
 from quantcal_worker.planning.mtp import calibrates_mtp
 from quantcal_worker.planning.plan import Baseline, Device, VerificationPlan
 from quantcal_worker.planning.planner import check_model, resolve_dtype
-from quantcal_worker.planning.tokens import token_digest
 from quantcal_worker.verification.emulation import why_emulated
 
 _UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but it is not served"

@@ -8,6 +8,7 @@ from quantcal_worker import progress
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.notes import notes_on
 from quantcal_worker.checkpoint.publishing import ModelFolder
+from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.engine import environment
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.workspace import REPORTS, Workspace
@@ -16,7 +17,6 @@ from quantcal_worker.planning.limits import check_kv_scales
 from quantcal_worker.planning.plan import Coverage, Plan
 from quantcal_worker.planning.planner import make_plan, planned_coverage
 from quantcal_worker.planning.reuse import Reuse
-from quantcal_worker.planning.tokens import TokenIds
 from quantcal_worker.planning.verification import plan_verification
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.source.origin import FolderOrigin

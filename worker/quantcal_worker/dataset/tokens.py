@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantcal_api.outcome import Cause
+from quantcal_worker.dataset.rows import Row
 from quantcal_worker.errors import StageError
-from quantcal_worker.planning.rows import Row
 from quantcal_worker.source.model import SourceModel
 
 TokenIds = NDArray[np.int32]

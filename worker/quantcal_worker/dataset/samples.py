@@ -4,8 +4,8 @@ from itertools import islice
 
 from quantcal_api.spec import Dataset, Spec
 from quantcal_worker import progress
-from quantcal_worker.planning.rows import read_rows
-from quantcal_worker.planning.tokens import Encoder, TokenIds
+from quantcal_worker.dataset.rows import read_rows
+from quantcal_worker.dataset.tokens import Encoder, TokenIds
 from quantcal_worker.source.model import SourceModel
 
 
