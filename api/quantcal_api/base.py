@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 
@@ -20,14 +20,3 @@ class ApiModel(BaseModel):
     def changed(self, **fields: Any) -> Self:
         """A copy with other values, which are not validated."""
         return self.model_copy(update=fields)
-
-
-def explain(error: ValidationError) -> str:
-    """One line that names each offending field by its path."""
-    problems = []
-    for problem in error.errors():
-        unknown = problem["type"] == "extra_forbidden"
-        text = "unknown field" if unknown else problem["msg"].removeprefix("Value error, ")
-        path = ".".join(str(part) for part in problem["loc"])
-        problems.append(f"{path}: {text}" if path else text)
-    return "; ".join(problems)

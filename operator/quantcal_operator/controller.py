@@ -9,7 +9,7 @@ from typing import Final
 
 from pydantic import ValidationError
 
-from quantcal_api.base import explain
+from quantcal_api.explaining import explain
 from quantcal_api.job import KIND
 from quantcal_api.spec import Spec
 from quantcal_api.status import Reason, Status

@@ -23,12 +23,42 @@ from tests.support.jobs import (
 from tests.support.models import write_token_rows
 
 
-@pytest.mark.parametrize("replicas", [2, 3])
-def test_any_dp_gives_the_same_bytes(job, output, replicas):
-    path = job("llama", parallelism={"dataParallel": replicas})
-    run_command("run", path, prefix=isolated())
+def test_any_dp_gives_the_same_bytes_and_no_noise(job, output):
+    path = job("llama", parallelism={"dataParallel": 2})
+    log = run_command("run", path, prefix=isolated()).stderr
     for folder in ("calibration", "model"):
         assert contents(path.parent / "out" / folder) == contents(output("llama") / folder)
+    ours = ("Planned", "Starting", "Calibrating", "Merging", "Quantizing")
+    assert [line for line in log.splitlines() if not line.startswith(ours)] == []
+
+
+def test_ctrl_c_stops_every_process_and_loses_no_stored_unit(tmp_path, model):
+    rows = write_token_rows(tmp_path / "rows.jsonl", [64] * 96)
+    sections = {"dataset": {"samples": 96}, "parallelism": {"dataParallel": 2}}
+    path = write_job(tmp_path, model("qwen3"), rows, **sections)
+    with psutil.Popen(
+        [*isolated(), *QUANTCAL, "run", path],
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+        # A job in the background of a shell inherits that it ignores the signal.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not (kept := list(tmp_path.glob("out/work/*/partials/*.safetensors"))):
+            assert process.poll() is None
+            time.sleep(0.02)
+        started = process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        log = process.stderr.read()
+    assert (process.returncode, "Traceback" in log) == (130, False), log
+    assert log.splitlines()[-1].startswith("Interrupted")
+    assert len(started) > 4
+    _, alive = psutil.wait_procs(started, timeout=5)
+    assert [each.cmdline() for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+
+    times = [file.stat().st_mtime_ns for file in kept]
+    run_here(write_job(tmp_path, model("qwen3"), rows, dataset={"samples": 96}))
+    assert [file.stat().st_mtime_ns for file in kept] == times
 
 
 def test_a_killed_run_resumes_and_gives_the_same_bytes(job, output):

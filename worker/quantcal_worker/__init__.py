@@ -2,7 +2,9 @@
 
 Data moves one way, and `stages` tells the story:
 
-    source, planning   a model and a dataset become a plan
+    cli, jobfile       a command and a file become a spec
+    source, dataset    the inputs are read
+    planning           they are checked, and become a plan
     ranks, engine      replicas of vLLM run the plan's units
     collect            what the engine's taps see is reduced on the device
     statistics         partial results merge into the JSON artifacts

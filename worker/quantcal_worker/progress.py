@@ -1,12 +1,20 @@
 """Tells the user how far a stage is: a bar on a terminal, plain lines elsewhere."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_LINES = 10
+_QUIET_SECONDS = 30
+"""A log gets that many lines for a task, and more if they would be this far apart."""
+_ESTIMATE_SECONDS = 3600
+"""The time left is judged by this much of the past, in which even slow units end."""
 
 
 def say(text: str) -> None:
@@ -21,12 +29,26 @@ def warn(text: str) -> None:
 def track(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=_console, disable=not _console.is_terminal) as bar:
+    with Progress(
+        *columns,
+        console=_console,
+        disable=not _console.is_terminal,
+        speed_estimate_period=_ESTIMATE_SECONDS,
+    ) as bar:
         task = bar.add_task(label, total=total, completed=done)
 
+        said, when = done, time.monotonic()
+
         def advance(amount: int) -> None:
+            nonlocal said, when
             bar.advance(task, amount)
-            if bar.disable:
-                say(f"{label}: {bar.tasks[0].completed:,} of {total:,}")
+            state = bar.tasks[0]
+            now = int(state.completed)
+            is_news = now * _LINES // total > said * _LINES // total
+            if bar.disable and (is_news or time.monotonic() - when > _QUIET_SECONDS):
+                left = state.time_remaining
+                rest = f", {timedelta(seconds=left)} left" if left else ""
+                say(f"{label}: {now:,} of {total:,}{rest}")
+                said, when = now, time.monotonic()
 
         yield advance

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.pods import Role
+from quantcal_api.shape import Shape, shape_of
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
 from quantcal_operator.children import queues
@@ -18,7 +19,6 @@ from quantcal_operator.children.identity import (
     Owner,
     attempt_label,
 )
-from quantcal_operator.children.shape import Shape, shape_of
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from typing import Final
 
 from quantcal_api.pods import Role
+from quantcal_api.shape import RAY_ROLES
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import ROLE_LABEL, UID_LABEL, Manifest
-from quantcal_operator.children.shape import RAY_ROLES
 from quantcal_operator.children.stage_job import PROGRESS_PORT
 
 _OPERATOR_LABELS: Final = {"app.kubernetes.io/name": "quantcal"}

@@ -6,6 +6,7 @@ from typing import Final
 from quantcal_api.job import GROUP
 from quantcal_api.locations import REPLICA_LABEL
 from quantcal_api.pods import Role
+from quantcal_api.shape import gpus, parallelism_of
 from quantcal_api.status import Stage
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
@@ -17,8 +18,6 @@ from quantcal_operator.children.pod import (
     Extras,
     pod_template,
 )
-from quantcal_operator.children.resources import gpus
-from quantcal_operator.children.shape import parallelism_of
 from quantcal_operator.children.volumes import HOME, annotation_as_file
 
 _SUFFIXES: Final = {Stage.CALIBRATE: "ray", Stage.VERIFY: "vray"}

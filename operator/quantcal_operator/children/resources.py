@@ -3,14 +3,11 @@
 import math
 from typing import Final
 
-from quantcal_api.locations import model_uri, split_claim
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.pods import Role
+from quantcal_api.shape import GPU, cached_bytes, gpus
 from quantcal_api.spec import Spec
 from quantcal_operator.children.identity import Manifest
-from quantcal_operator.children.shape import ENGINE_ROLES, parallelism_of
-
-GPU: Final = "nvidia.com/gpu"
 
 _MIB: Final = 2**20
 _LOGS_AND_KERNELS: Final = 512 * _MIB
@@ -27,19 +24,10 @@ _DEFAULT_REQUESTS: Final[dict[Role, dict[str, str]]] = {
 }
 
 
-def gpus(spec: Spec, role: Role) -> int | str:
-    if role is Role.QUANTIZE:
-        # Only if they are asked for under this role, and not for all pods at once.
-        asked = spec.pods.quantize.resources
-        return asked.limits.get(GPU) or asked.requests.get(GPU, 0)
-    holds_gpus = role in ENGINE_ROLES and spec.engine.device != "cpu"
-    return parallelism_of(spec, role).gpus_per_host if holds_gpus else 0
-
-
 def resources(spec: Spec, role: Role, plan: PlanSummary | None) -> Manifest:
     asked = spec.pods.for_role(role).resources
     defaults = dict(_DEFAULT_REQUESTS[role])
-    if plan and (cached := _cached_bytes(spec, role, plan)):
+    if plan and (cached := cached_bytes(spec, role, plan)):
         defaults["ephemeral-storage"] = f"{math.ceil((cached + _LOGS_AND_KERNELS) / _MIB)}Mi"
     # Where the user gave only a limit, Kubernetes requests as much, and ours might exceed it.
     requests = {name: amount for name, amount in defaults.items() if name not in asked.limits}
@@ -48,12 +36,3 @@ def resources(spec: Spec, role: Role, plan: PlanSummary | None) -> Manifest:
         side: {name: amount for name, amount in amounts.items() if name != GPU} | held
         for side, amounts in (("requests", requests | asked.requests), ("limits", asked.limits))
     }
-
-
-def _cached_bytes(spec: Spec, role: Role, plan: PlanSummary) -> int:
-    """The most that the pod keeps in its cache folder at once."""
-    mounted = spec.model.cache_claim is not None or split_claim(spec.model.uri) is not None
-    source = plan.model_bytes if role in ENGINE_ROLES and not mounted else 0
-    if role is Role.VERIFY and split_claim(model_uri(spec.output)) is None:
-        return source + (plan.checkpoint_bytes or 0)
-    return source

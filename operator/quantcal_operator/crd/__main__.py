@@ -1,7 +1,7 @@
 """Rewrites the generated files. Run it from the root of the repository."""
 
-from quantcal_operator.crd import FILES, render
+from quantcal_operator.crd import generated_files
 
-for path in FILES:
-    path.write_text(render())
+for path, text in generated_files().items():
+    path.write_text(text)
     print(f"wrote {path}")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from quantcal_api.shape import ENGINE_ROLES, Shape
 from quantcal_api.spec import Spec
 from quantcal_api.status import JobFailure, Phase, Reason, Stage, Status
 from quantcal_operator.children.blueprint import Blueprint
-from quantcal_operator.children.shape import ENGINE_ROLES, Shape
 from quantcal_operator.decide import ledger, limits
 from quantcal_operator.decide.batch_attempt import WAITING_PHASES, interrupted, judge_batch
 from quantcal_operator.decide.diagnosis import Why

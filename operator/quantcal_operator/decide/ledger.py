@@ -5,6 +5,7 @@ from typing import Final
 
 from quantcal_api.locations import model_uri, report_uri, statistics_uri
 from quantcal_api.outcome import Cause, ExitCode
+from quantcal_api.shape import stages_of
 from quantcal_api.spec import Spec
 from quantcal_api.status import Attempt, Outputs, Phase, Reason, Retry, Stage, StageStatus, Status
 from quantcal_operator.children.identity import attempt_label
@@ -21,20 +22,10 @@ _PAUSE_SECONDS: Final = 2
 _REJECTIONS: Final = [cause for cause in Cause if cause.exit_code is ExitCode.REJECTED]
 
 
-def _stages_of(spec: Spec) -> list[Stage]:
-    wanted = {
-        Stage.CALIBRATE: not spec.calibration.from_,
-        Stage.MERGE: not spec.calibration.from_,
-        Stage.QUANTIZE: spec.quantization is not None,
-        Stage.VERIFY: spec.verifies,
-    }
-    return [stage for stage in Stage if wanted.get(stage, True)]
-
-
 def next_stage(status: Status, spec: Spec) -> Stage | None:
     if status.phase is Phase.SUCCEEDED:
         return None  # Even if an upgrade has added a stage since.
-    return next((stage for stage in _stages_of(spec) if stage not in status.completed_stages), None)
+    return next((stage for stage in stages_of(spec) if stage not in status.completed_stages), None)
 
 
 def running_attempt(status: Status) -> str | None:

@@ -10,11 +10,11 @@ from typing import Final
 
 from quantcal_api.outcome import Cause
 from quantcal_api.pods import Role
+from quantcal_api.shape import ENGINE_ROLES, RAY_ROLES, parallelism_of
 from quantcal_api.status import Reason
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.network_policy import network_policy
 from quantcal_operator.children.ray_cluster import ray_cluster
-from quantcal_operator.children.shape import ENGINE_ROLES, RAY_ROLES, parallelism_of
 from quantcal_operator.decide.batch_attempt import (
     WAITING_PHASES,
     interrupted,

@@ -6,10 +6,10 @@ from typing import Final, NamedTuple
 
 from quantcal_api.outcome import Cause
 from quantcal_api.pods import Role
+from quantcal_api.shape import ENGINE_ROLES, RAY_ROLES
 from quantcal_api.spec import Spec
 from quantcal_api.status import JobFailure, Phase, Reason, Status
 from quantcal_operator.children.identity import ATTEMPT_LABEL, ROLE_LABEL, Manifest
-from quantcal_operator.children.shape import ENGINE_ROLES, RAY_ROLES
 from quantcal_operator.decide import ledger, limits
 from quantcal_operator.decide.course import Course, failed, set_course
 from quantcal_operator.decide.diagnosis import Why

@@ -7,9 +7,9 @@ from typing import Self
 from pydantic import ValidationError
 
 from quantcal_api.outcome import ExitCode, Outcome
+from quantcal_api.shape import GPU
 from quantcal_operator.children.identity import ATTEMPT_LABEL, ROLE_LABEL, Manifest
 from quantcal_operator.children.queues import waits_for_a_gang
-from quantcal_operator.children.resources import GPU
 from quantcal_operator.observed.conditions import condition, condition_message
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")

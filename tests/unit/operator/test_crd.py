@@ -8,7 +8,7 @@ import pytest
 
 from quantcal_api import pods, schemes, spec
 from quantcal_api.base import ApiModel
-from quantcal_operator.crd import FILES, definition, render
+from quantcal_operator.crd import definition, generated_files
 from quantcal_operator.crd.rules import MIRRORED
 
 SCHEMA = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
@@ -20,11 +20,11 @@ def fields(schema, path):
         yield from fields(field, f"{path}.{name}")
 
 
-@pytest.mark.parametrize("path", FILES, ids=str)
-def test_the_committed_crd_is_current(path, pytestconfig):
-    current = (pytestconfig.rootpath / path).read_text() == render()
+def test_the_committed_crd_and_its_page_are_current(pytestconfig):
+    files = generated_files().items()
+    stale = [path for path, text in files if (pytestconfig.rootpath / path).read_text() != text]
 
-    assert current, "run `python -m quantcal_operator.crd`"
+    assert stale == [], "run `python -m quantcal_operator.crd`"
 
 
 def test_every_validator_is_said_again_in_cel():

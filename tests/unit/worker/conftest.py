@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 from typer.testing import CliRunner
 
-from quantcal_worker.cli import app
+from quantcal_worker.cli.commands import app
 from tests.support.jobs import LENGTHS, write_job
 from tests.support.models import write_tiny_model, write_token_rows
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
-# YAML reads 1e-1 as text.
-Multiplier = Annotated[float, Field(gt=0, strict=False)]
+Multiplier = Annotated[float, Field(gt=0)]
 Granularity = Literal["none", "per-tensor", "per-head"]
 Scaling = Literal["static", "dynamic"]
 

@@ -49,6 +49,13 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def gpu_memory_here() -> str:
+    """As a spec would give it."""
+    import torch
+
+    return f"{torch.cuda.get_device_properties(0).total_memory // 2**20}Mi"
+
+
 def resolve_device(asked: Device | Literal["auto"]) -> Device:
     if asked != "auto":
         return asked

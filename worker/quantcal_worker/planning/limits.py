@@ -11,11 +11,15 @@ DEFAULT_MAX_LENGTH = 16384
 
 def check_tensor_parallel(config: ModelConfig, size: int) -> None:
     if problem := split_problem(config, size):
-        candidates = range(1, (config.query_heads or size) + 1)
-        working = ", ".join(str(n) for n in candidates if not split_problem(config, n))
+        working = ", ".join(map(str, working_sizes(config, size)))
         raise StageError(
             Cause.INVALID_PARALLELISM, f"tensorParallel {size} {problem}. These work: {working}"
         )
+
+
+def working_sizes(config: ModelConfig, asked: int) -> list[int]:
+    candidates = range(1, (config.query_heads or asked) + 1)
+    return [size for size in candidates if not split_problem(config, size)]
 
 
 def split_problem(config: ModelConfig, size: int) -> str | None:

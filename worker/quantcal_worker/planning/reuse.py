@@ -38,6 +38,14 @@ class Reuse:
             raise reuse._refusal("has no statistics of an MTP layer: remove calibration.mtp")
         for note in reuse.ranges.notes:
             progress.warn(note)
+        width = (
+            reuse.ranges.manifest.engine.get("tensorParallel", 1) if reuse.ranges.manifest else 1
+        )
+        if spec.verifies and width > spec.parallelism.tensor_parallel:
+            progress.warn(
+                f"the source was calibrated at TP={width}. If it needs that many GPUs, set "
+                "parallelism.tensorParallel, at which verification loads it"
+            )
         if unused := _unused_settings(spec):
             progress.warn(f"calibration.from calibrates nothing, so it ignores {', '.join(unused)}")
         return reuse

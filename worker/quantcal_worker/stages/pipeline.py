@@ -1,7 +1,9 @@
 """Every stage in order, from one machine."""
 
+from quantcal_api.shape import stages_of
 from quantcal_api.spec import Spec
-from quantcal_worker.engine.environment import check_gpus_here, resolve_device
+from quantcal_api.status import Stage
+from quantcal_worker.engine.environment import check_gpus_here, gpu_memory_here, resolve_device
 from quantcal_worker.stages.calibrate import calibrate
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
@@ -10,16 +12,26 @@ from quantcal_worker.stages.verify import verify
 
 
 def run(spec: Spec, ray_address: str | None = None) -> None:
-    calibrates = not spec.calibration.from_
-    if not ray_address:  # Before anything is claimed or overwritten.
-        needs = [spec.parallelism] * calibrates + [spec.verification_parallelism] * spec.verifies
-        for parallelism in needs:
-            check_gpus_here(resolve_device(spec.engine.device), parallelism)
-    prepare(spec)
-    if calibrates:
+    stages = stages_of(spec)
+    if not ray_address and (Stage.CALIBRATE in stages or Stage.VERIFY in stages):
+        spec = _on_this_machine(spec)
+    prepare(spec, here=not ray_address)
+    if Stage.CALIBRATE in stages:
         calibrate(spec, ray_address)
         merge(spec)
-    if spec.quantization:
+    if Stage.QUANTIZE in stages:
         quantize(spec)
-    if spec.verifies:
+    if Stage.VERIFY in stages:
         verify(spec, ray_address)
+
+
+def _on_this_machine(spec: Spec) -> Spec:
+    """Checked before anything is claimed or overwritten."""
+    device = resolve_device(spec.engine.device)
+    if not spec.calibration.from_:
+        check_gpus_here(device, spec.parallelism)
+    if spec.verifies:
+        check_gpus_here(device, spec.verification_parallelism)
+    if device == "cpu":
+        return spec
+    return spec.changed(parallelism=spec.parallelism.changed(gpu_memory=gpu_memory_here()))

@@ -12,6 +12,7 @@ from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.engine import environment
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.workspace import REPORTS, Workspace
+from quantcal_worker.planning import memory
 from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.planning.limits import check_kv_scales
 from quantcal_worker.planning.plan import Coverage, Plan
@@ -34,8 +35,8 @@ class CheckedJob:
     claims: list[tuple[Destination, Claim]]
 
 
-def check(spec: Spec) -> CheckedJob:
-    """All of `prepare` but the writing."""
+def check(spec: Spec, *, here: bool = False) -> CheckedJob:
+    """All of `prepare` but the writing. `here` says that the engines will run on this machine."""
     source, workspace = SourceModel(spec.model, spec.storage), Workspace(spec)
     if isinstance(source.origin, FolderOrigin):
         workspace.check_outside(source.origin.folder, "the source model")
@@ -45,31 +46,39 @@ def check(spec: Spec) -> CheckedJob:
         reuse = Reuse.open(spec, source, workspace.reused)
     blueprint = _draw(spec, source, reuse.coverage if reuse else planned_coverage(spec, source))
     needed_sites = blueprint.needed_sites if blueprint else []
+    device = environment.resolve_device(spec.engine.device)
+    if not reuse or spec.verifies:
+        environment.configure(device)  # Checking engine.args may import vLLM.
 
     samples: list[TokenIds] = []
-    claims = []
-    if not reuse or spec.verifies:
-        device = environment.resolve_device(spec.engine.device)
-        environment.configure(device)  # Checking engine.args may import vLLM.
+    held_out: list[TokenIds] = []
     if reuse and spec.quantization:
         plan = reuse.plan(spec.quantization, needed_sites)
     else:
         plan, samples = make_plan(spec, source, device, needed_sites)
-        claims.append((workspace.calibration, workspace.calibration_claim(plan)))
-    held_out: list[TokenIds] = []
     if blueprint and spec.verifies:
         rows = choose_rows(spec, source, samples, reuse.samples if reuse else 0)
         verification = plan_verification(spec, blueprint, device, rows)
         plan, held_out = plan.changed(verification=verification), rows.samples
         for note in verification.notes:
             progress.warn(note)
+    if here and device == "cpu":
+        memory.check_host(spec, plan, memory.footprints(spec, plan, source, blueprint, "cpu"))
+    elif spec.engine.device != "cpu":
+        memory.check_gpus(spec, memory.footprints(spec, plan, source, blueprint, "cuda"))
+    return CheckedJob(plan, samples, held_out, source, blueprint, _claims(spec, plan, blueprint))
+
+
+def _claims(spec: Spec, plan: Plan, blueprint: Blueprint | None) -> list[tuple[Destination, Claim]]:
+    workspace = Workspace(spec)
+    claims = [] if plan.reused else [(workspace.calibration, workspace.calibration_claim(plan))]
     if blueprint:
         claims.append((workspace.model, blueprint.claim(plan.fingerprint)))
     if not spec.output.overwrite:
         for destination, claim in claims:
             destination.check_free(claim)
         workspace.check_no_other_report()
-    return CheckedJob(plan, samples, held_out, source, blueprint, claims)
+    return claims
 
 
 def _draw(spec: Spec, source: SourceModel, coverage: Coverage) -> Blueprint | None:
@@ -84,8 +93,8 @@ def _draw(spec: Spec, source: SourceModel, coverage: Coverage) -> Blueprint | No
     return blueprint
 
 
-def prepare(spec: Spec) -> CheckedJob:
-    job = check(spec)
+def prepare(spec: Spec, *, here: bool = False) -> CheckedJob:
+    job = check(spec, here=here)
     if job.source.shared_cache:
         progress.say(f"Filling the model cache with {job.plan.model_bytes / 1e9:.1f} GB")
         job.source.fetch(weights=not spec.engine.dummy_weights)

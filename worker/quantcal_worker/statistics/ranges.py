@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictFloat, TypeAdapter, ValidationError, model_validator
 
-from quantcal_api.base import explain
+from quantcal_api.explaining import explain
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Coverage, digest

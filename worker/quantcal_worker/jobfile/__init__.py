@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +9,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from quantcal_api.base import ApiModel, explain
+from quantcal_api.base import ApiModel
+from quantcal_api.explaining import explain
 from quantcal_api.job import GROUP, KIND, VERSION, CalibrationJob
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
@@ -18,27 +18,12 @@ from quantcal_worker import progress
 from quantcal_worker.angelslim.config import FlatConfig, is_flat_config
 from quantcal_worker.angelslim.convert import to_spec
 from quantcal_worker.errors import StageError
+from quantcal_worker.jobfile.documents import read_documents
 from quantcal_worker.masking import mask_urls
 
 Section = TypeVar("Section", bound=ApiModel)
 
 _HEADER = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND}
-
-# Left empty these would be read as absent, when whoever wrote them wanted the defaults.
-_SWITCHES = ("kvCache", "search", "quantization", "serving")
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, value in node.value:
-            line, name = key.start_mark.line + 1, str(key.value)
-            if name in seen:
-                raise ValueError(f"line {line} repeats `{name}`")
-            if name in _SWITCHES and value.tag.endswith(":null") and not value.value:
-                raise ValueError(f"line {line}: write `{name}: {{}}` to turn it on, or remove it")
-            seen.add(name)
-        return super().construct_mapping(node, deep)
 
 
 @dataclass(frozen=True)
@@ -52,15 +37,15 @@ def load_spec(path: Path) -> Spec:
     return load_job(path).spec
 
 
-def load_job(path: Path) -> LoadedJob:
-    document, flat = _read(path), None
+def load_job(path: Path, name: str | None = None) -> LoadedJob:
+    document, flat = _choose(path, name), None
     try:
         if is_flat_config(document):
             flat = FlatConfig.parse(document)
             document = {**_HEADER, "spec": to_spec(flat)}
         spec = CalibrationJob.model_validate(document, by_name=False).spec
     except ValueError as error:
-        problem = explain(error) if isinstance(error, ValidationError) else error
+        problem = explain(error, CalibrationJob) if isinstance(error, ValidationError) else error
         raise StageError(Cause.INVALID_SPEC, f"{path}: {problem}") from error
 
     base = path.absolute().parent
@@ -79,7 +64,7 @@ def load_job(path: Path) -> LoadedJob:
 
 def convert(path: Path) -> str:
     """An AngelSlim config as the text of a job file."""
-    if not is_flat_config(_read(path)):
+    if not is_flat_config(_choose(path, None)):
         raise StageError(
             Cause.INVALID_SPEC,
             f"{path} is not a config of AngelSlim's vLLM calibration, which has keys such as "
@@ -95,18 +80,30 @@ def convert(path: Path) -> str:
     return yaml.safe_dump({**_HEADER, "metadata": {"name": name}, "spec": fields}, sort_keys=False)
 
 
-def _read(path: Path) -> Any:
-    try:
-        return yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise StageError(Cause.INVALID_SPEC, f"cannot read {path}: {error.strerror}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        if isinstance(error, yaml.MarkedYAMLError):
-            # It would quote the line, cut short, and the line may hold a credential.
-            for mark in filter(None, (error.context_mark, error.problem_mark)):
-                mark.buffer = None
-        problem = " ".join(str(error).split())
-        raise StageError(Cause.INVALID_SPEC, f"{path} is not valid YAML: {problem}") from error
+def _choose(path: Path, name: str | None) -> Any:
+    """A file may also hold the job's Secret, its claim, and other jobs."""
+    documents = read_documents(path)
+    if len(documents) == 1 and name is None:
+        return documents[0]
+    jobs = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
+    chosen = [job for job in jobs if name in (None, _name_of(job))]
+    if len(chosen) == 1:
+        return chosen[0]
+    names = ", ".join(map(_name_of, jobs))
+    if not jobs:
+        problem = f"no document in it has `kind: {KIND}`"
+    elif name is None:
+        problem = f"it holds {len(jobs)} jobs, so choose one with --name: {names}"
+    else:
+        problem = f"{len(chosen) or 'none'} of its jobs are named {name}. It holds {names}"
+    raise StageError(Cause.INVALID_SPEC, f"{path}: {problem}")
+
+
+def _name_of(job: dict[Any, Any]) -> str:
+    match job:
+        case {"metadata": {"name": name}}:
+            return str(name)
+    return "one with no name"
 
 
 def _refuse_credentials(spec: Spec) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from quantcal_api.locations import report_uri
 from quantcal_api.outcome import Cause, ExitCode, Failure, Outcome
+from quantcal_api.spec import Spec
 from quantcal_worker import progress
 from quantcal_worker.errors import StageError
 from quantcal_worker.masking import mask, masked_output
@@ -22,6 +24,11 @@ def conclude(action: Callable[[], Outcome | None], outcome_file: Path | None) ->
     with masked_output():
         try:
             outcome = action() or Outcome()
+        except KeyboardInterrupt:
+            progress.say(
+                "Interrupted. What was stored is kept, and the same command goes on from it"
+            )
+            sys.exit(128 + signal.SIGINT)
         except StageError as error:
             outcome = Outcome(failure=error.failure)
         except Exception as error:
@@ -34,6 +41,23 @@ def conclude(action: Callable[[], Outcome | None], outcome_file: Path | None) ->
     if outcome_file:
         outcome_file.write_text(outcome.model_dump_json(exclude_none=True), encoding="utf-8")
     sys.exit(outcome.failure.cause.exit_code if outcome.failure else ExitCode.DONE)
+
+
+def reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
+    """For stages that end with a report, as they do when the checkpoint is rejected too."""
+    from quantcal_worker.report.files import read_report
+    from quantcal_worker.report.summary import summarize
+
+    failure = None
+    try:
+        stages()
+    except StageError as error:
+        if error.cause.exit_code is not ExitCode.REJECTED:
+            raise
+        failure = error.failure
+    report = read_report(spec)
+    print(summarize(report, report_uri(spec.output)))
+    return Outcome(failure=failure, accuracy=report.accuracy)
 
 
 def _announced(failure: Failure) -> Failure:

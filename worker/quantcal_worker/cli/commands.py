@@ -1,25 +1,26 @@
-"""The `quantcal` command. Each stage is imported when it runs, so that --help is quick."""
+"""The commands. Each imports its stage when it runs, so that --help is quick."""
 
-import json
 import os
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
-from quantcal_api import locations
-from quantcal_api.outcome import ExitCode, Outcome
+from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
-from quantcal_worker.engine.environment import NO_TELEMETRY
-from quantcal_worker.errors import StageError
-from quantcal_worker.reporting import conclude
+from quantcal_worker.cli.ending import conclude, reported
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 
 JobFile = Annotated[Path, typer.Argument(help="A CalibrationJob, or an AngelSlim config.")]
+Name = Annotated[str | None, typer.Option(help="Which job, if the file holds several.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another job's results.")]
 RayAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Run vLLM on this Ray cluster.")
@@ -44,12 +45,12 @@ def options(
     ] = False,
 ) -> None:
     """Calibrate and quantize language models."""
-    os.environ.update(NO_TELEMETRY)
 
 
 @app.command()
 def run(
     job: JobFile,
+    name: Name = None,
     overwrite: Overwrite = False,
     ray_address: RayAddress = None,
     verbose: Verbose = False,
@@ -57,31 +58,31 @@ def run(
     """Run every stage from this machine."""
 
     def action() -> Outcome:
-        spec, address = _load(job, overwrite=overwrite, ray_address=ray_address, verbose=verbose)
+        spec, address = _load(
+            job, name, overwrite=overwrite, ray_address=ray_address, verbose=verbose
+        )
         from quantcal_worker.stages.pipeline import run
 
-        return _reported(spec, lambda: run(spec, address))
+        return reported(spec, lambda: run(spec, address))
 
     conclude(action, None)
 
 
 @app.command()
 def plan(
-    job: JobFile, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    job: JobFile,
+    name: Name = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Check a job and show its size. No engine starts, and nothing is written."""
+    """Check a job and show what it needs. No engine starts, and nothing is written."""
 
     def action() -> None:
-        spec = _load(job).spec
-        from quantcal_worker.stages.prepare import check, summarize
+        spec = _load(job, name).spec
+        from quantcal_worker.cli.forecast import describe, forecast
+        from quantcal_worker.stages.prepare import check
 
-        checked = check(spec)
-        facts = summarize(spec, checked).model_dump(exclude_none=True)
-        if checked.blueprint:
-            facts["tensorParallelSizes"] = checked.blueprint.tensor_parallel_sizes
-        width = max(map(len, facts)) + 2
-        lines = (f"{name + ':':<{width}}{value}" for name, value in facts.items())
-        print(json.dumps(facts) if as_json else "\n".join(lines))
+        found = forecast(spec, check(spec))
+        print(found.model_dump_json(exclude_none=True) if as_json else describe(found))
 
     conclude(action, None)
 
@@ -93,13 +94,15 @@ def convert(config: Annotated[Path, typer.Argument(help="AngelSlim's flat YAML."
 
 
 @app.command()
-def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFile = None) -> None:
+def prepare(
+    job: JobFile, name: Name = None, overwrite: Overwrite = False, outcome_file: OutcomeFile = None
+) -> None:
     """Check the job, claim its output and store its plan."""
 
     def action() -> Outcome:
+        spec = _load(job, name, overwrite=overwrite).spec
         from quantcal_worker.stages.prepare import prepare, summarize
 
-        spec = _load(job, overwrite=overwrite).spec
         return Outcome(plan=summarize(spec, prepare(spec)))
 
     conclude(action, outcome_file)
@@ -108,6 +111,7 @@ def prepare(job: JobFile, overwrite: Overwrite = False, outcome_file: OutcomeFil
 @app.command()
 def calibrate(
     job: JobFile,
+    name: Name = None,
     ray_address: RayAddress = None,
     wait_for_nodes: WaitForNodes = 0,
     progress_port: Annotated[
@@ -120,22 +124,23 @@ def calibrate(
     """Run the planned units that have no result yet."""
 
     def action() -> None:
+        spec, address = _load(job, name, verbose=verbose)
         from quantcal_worker.stages.calibrate import calibrate
 
-        spec, address = _load(job, verbose=verbose)
         calibrate(spec, ray_address or address, wait_for_nodes, progress_port)
 
     conclude(action, outcome_file)
 
 
 @app.command()
-def merge(job: JobFile, outcome_file: OutcomeFile = None) -> None:
+def merge(job: JobFile, name: Name = None, outcome_file: OutcomeFile = None) -> None:
     """Merge the units' results into the JSON artifacts."""
 
     def action() -> None:
+        spec = _load(job, name).spec
         from quantcal_worker.stages.merge import merge
 
-        merge(_load(job).spec)
+        merge(spec)
 
     conclude(action, outcome_file)
 
@@ -143,6 +148,7 @@ def merge(job: JobFile, outcome_file: OutcomeFile = None) -> None:
 @app.command()
 def quantize(
     job: JobFile,
+    name: Name = None,
     index: Annotated[
         int | None,
         typer.Option(min=0, envvar="JOB_COMPLETION_INDEX", help="Write only this writer's share."),
@@ -152,9 +158,10 @@ def quantize(
     """Write the checkpoint."""
 
     def action() -> None:
+        spec = _load(job, name).spec
         from quantcal_worker.stages.quantize import quantize
 
-        quantize(_load(job).spec, index)
+        quantize(spec, index)
 
     conclude(action, outcome_file)
 
@@ -162,6 +169,7 @@ def quantize(
 @app.command()
 def verify(
     job: JobFile,
+    name: Name = None,
     ray_address: RayAddress = None,
     wait_for_nodes: WaitForNodes = 0,
     verbose: Verbose = False,
@@ -170,29 +178,12 @@ def verify(
     """Measure the checkpoint in vLLM, write the report, and publish it if it passes."""
 
     def action() -> Outcome:
+        spec, address = _load(job, name, verbose=verbose)
         from quantcal_worker.stages.verify import verify
 
-        spec, address = _load(job, verbose=verbose)
-        return _reported(spec, lambda: verify(spec, ray_address or address, wait_for_nodes))
+        return reported(spec, lambda: verify(spec, ray_address or address, wait_for_nodes))
 
     conclude(action, outcome_file)
-
-
-def _reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
-    """For stages that end with a report, as they do when the checkpoint is rejected too."""
-    from quantcal_worker.report.files import read_report
-    from quantcal_worker.report.summary import summarize
-
-    failure = None
-    try:
-        stages()
-    except StageError as error:
-        if error.cause.exit_code is not ExitCode.REJECTED:
-            raise
-        failure = error.failure
-    report = read_report(spec)
-    print(summarize(report, locations.report_uri(spec.output)))
-    return Outcome(failure=failure, accuracy=report.accuracy)
 
 
 class _Request(NamedTuple):
@@ -201,9 +192,17 @@ class _Request(NamedTuple):
 
 
 def _load(
-    job: Path, *, overwrite: bool = False, ray_address: str | None = None, verbose: bool = False
+    job: Path,
+    name: str | None,
+    *,
+    overwrite: bool = False,
+    ray_address: str | None = None,
+    verbose: bool = False,
 ) -> _Request:
-    loaded = jobfile.load_job(job)
+    from quantcal_worker.engine.environment import NO_TELEMETRY
+
+    os.environ.update(NO_TELEMETRY)
+    loaded = jobfile.load_job(job, name)
     spec = loaded.spec
     if loaded.flat:
         ray_address = ray_address or loaded.flat.ray_address
@@ -216,7 +215,3 @@ def _load(
     if ray_address and spec.engine.device == "auto":
         spec = spec.changed(engine=spec.engine.changed(device="cuda"))
     return _Request(spec, ray_address)
-
-
-def main() -> None:
-    app(prog_name="quantcal")

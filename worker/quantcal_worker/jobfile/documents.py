@@ -1,0 +1,106 @@
+"""A file's YAML or JSON documents as plain data, read as kubectl would read them."""
+
+import json
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.errors import StageError
+
+_LARGEST_BYTES = 8 * 2**20
+_DEEPEST = 64
+_MOST_VALUES = 1_000_000
+"""With every alias expanded."""
+
+# Left empty these would be read as absent, when whoever wrote them wanted the defaults.
+_SWITCHES = ("kvCache", "search", "quantization", "serving")
+
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, value in node.value:
+            line, name = key.start_mark.line + 1, str(key.value)
+            if name in seen:
+                raise ValueError(f"line {line} repeats `{name}`")
+            if name in _SWITCHES and value.tag.endswith(":null") and not value.value:
+                raise ValueError(f"line {line}: write `{name}: {{}}` to turn it on, or remove it")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML wants a point and a signed exponent, and so takes 1e-3 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+def read_documents(path: Path) -> list[Any]:
+    """Empty ones are left out, and a List gives its items."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise StageError(Cause.INVALID_SPEC, f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _LARGEST_BYTES:
+        raise StageError(Cause.INVALID_SPEC, f"{path} is over 8 MiB, too large for a job file")
+    try:
+        documents = _parse(content)
+        _check(documents)
+    except RecursionError as error:
+        raise StageError(Cause.INVALID_SPEC, f"{path} is nested too deeply") from error
+    # A value with a tag, such as `!!int ""`, fails in whatever way its constructor does.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        if isinstance(error, yaml.MarkedYAMLError):
+            # It would quote the line, cut short, and the line may hold a credential.
+            for mark in filter(None, (error.context_mark, error.problem_mark)):
+                mark.buffer = None
+        problem = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise StageError(Cause.INVALID_SPEC, f"{path} is not valid YAML: {problem}") from error
+    return [item for each in documents for item in _items(each) if item is not None]
+
+
+def _parse(content: bytes) -> list[Any]:
+    # PyYAML refuses JSON's tabs, and splits its escapes of characters beyond U+FFFF.
+    with suppress(ValueError):
+        return [json.loads(content, object_pairs_hook=_without_repeats)]
+    return list(yaml.load_all(content, _Loader))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError  # Read as YAML, the repeat is named with its line.
+    return mapping
+
+
+def _check(documents: list[Any]) -> None:
+    for count, value in enumerate(_values(documents, 0)):
+        if count > _MOST_VALUES:
+            raise ValueError(f"its aliases expand to over {_MOST_VALUES:,} values")
+        if isinstance(value, bytes | set) or (isinstance(value, str) and _NOT_TEXT.search(value)):
+            raise ValueError("it holds a value that is neither text nor a number")
+
+
+def _values(value: Any, depth: int) -> Iterator[Any]:
+    if depth > _DEEPEST:
+        raise RecursionError
+    yield value
+    if isinstance(value, dict | list | tuple):
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _values(inner, depth + 1)
+
+
+def _items(document: Any) -> list[Any]:
+    match document:
+        case {"kind": str(kind), "items": list(items)} if kind.endswith("List"):
+            return items
+    return [document]

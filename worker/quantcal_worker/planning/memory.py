@@ -1,0 +1,103 @@
+"""The least memory that a job's engines need. What is below it is certain to fail, and refused."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.limits import working_sizes
+from quantcal_worker.planning.parameters import fewest_parameters
+from quantcal_worker.planning.plan import Device, Plan
+from quantcal_worker.source.model import SourceModel
+
+GIB: Final = 2**30
+_UNITS: Final = {"Mi": 2**20, "Gi": GIB, "G": 10**9}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One model's weights in an engine. The cache and a batch's activations come on top."""
+
+    name: str
+    size: int
+    tensor_parallel: int
+    field: str
+    """Which sets that."""
+    sizes: Sequence[int]
+    """The TP sizes that can run it."""
+
+    @property
+    def per_device(self) -> int:
+        return self.size // self.tensor_parallel
+
+
+def footprints(
+    spec: Spec, plan: Plan, source: SourceModel, blueprint: Blueprint | None, device: Device
+) -> list[Footprint]:
+    if plan.reused and not plan.verification:
+        return []
+    size, width = _source_bytes(spec, plan, source, device), spec.parallelism.tensor_parallel
+    sizes = working_sizes(source.config, width)
+    found = [Footprint("source", size, width, "parallelism.tensorParallel", sizes)]
+    if blueprint and (planned := plan.verification) and not planned.emulated:
+        size = blueprint.size_bytes - (0 if planned.baseline.draft else _draft_bytes(source))
+        field, sizes = "verification.tensorParallel", blueprint.tensor_parallel_sizes
+        found.append(Footprint("checkpoint", size, planned.tensor_parallel, field, sizes))
+    return found
+
+
+def check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
+    if not spec.parallelism.gpu_memory or any("offload" in name for name in spec.engine.args):
+        return
+    amount, unit = re.split(r"(?<=\d)(?=\D)", spec.parallelism.gpu_memory)
+    whole, share = int(amount) * _UNITS[unit], spec.engine.gpu_memory_utilization
+    # With a cache of a given size, vLLM does not hold the weights to its share.
+    is_capped = not any(re.search("kv.?cache.?memory", name, re.I) for name in spec.engine.args)
+    usable = whole * share if is_capped else whole
+    for model in models:
+        if model.per_device >= usable:
+            fitting = [str(size) for size in model.sizes if model.size / size < usable]
+            advice = f"These sizes can hold it: {', '.join(fitting)}"
+            raise StageError(
+                Cause.OUT_OF_GPU_MEMORY,
+                f"the {model.name}'s weights need {model.per_device / GIB:.1f} GiB on each GPU at "
+                f"{model.field} {model.tensor_parallel}, and vLLM may use {usable / GIB:.1f} of "
+                f"its {whole / GIB:.1f} GiB. {advice if fitting else 'No size can hold it'}",
+            )
+
+
+def check_host(spec: Spec, plan: Plan, models: Sequence[Footprint]) -> None:
+    """For engines that are to run on this machine's CPUs."""
+    replicas = 1 if plan.reused else spec.parallelism.data_parallel
+    needed = max((model.size for model in models), default=0) * replicas
+    if needed > (whole := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise StageError(
+            Cause.INVALID_PARALLELISM,
+            f"on a CPU at DP={replicas} the weights need {needed / GIB:.1f} GiB, and this machine "
+            f"has {whole / GIB:.1f}: use GPUs, fewer replicas, or engine.dtype: bfloat16",
+        )
+
+
+def _source_bytes(spec: Spec, plan: Plan, source: SourceModel, device: Device) -> int:
+    dtype = spec.engine.dtype
+    each = 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
+    if spec.engine.dummy_weights:
+        return fewest_parameters(source.config) * (1 if source.config.fp8_block_width else each)
+    has_draft = plan.verification.baseline.draft if plan.verification else plan.coverage.mtp
+    unused = ("mtp.", *(() if has_draft else source.config.mtp_layers))
+    return sum(
+        math.prod(tensor.shape) * (1 if tensor.dtype.startswith("F8") else each)
+        for name, tensor in source.tensors.items()
+        if not name.startswith(unused)
+    )
+
+
+def _draft_bytes(source: SourceModel) -> int:
+    drafts = ("mtp.", *source.config.mtp_layers)
+    return sum(tensor.size for name, tensor in source.tensors.items() if name.startswith(drafts))
