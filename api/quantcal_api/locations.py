@@ -1,4 +1,4 @@
-"""Where things are: inside a job's pods, and under its output."""
+"""Where things are, and what they are called: inside a job's pods, and under its output."""
 
 from typing import Final
 
@@ -12,6 +12,15 @@ CACHE_DIR_VARIABLE: Final = "QUANTCAL_CACHE_DIR"
 
 RETRY_SECONDS_VARIABLE: Final = "QUANTCAL_STORAGE_RETRY_SECONDS"
 """For how long a request to object storage is repeated before it counts as a fault."""
+
+NODE_IP_VARIABLE: Final = "QUANTCAL_NODE_IP"
+"""This machine's address, which Ray and vLLM would otherwise learn from a socket to the outside."""
+
+NO_TELEMETRY: Final = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 REPLICA_LABEL: Final = "quantcal.dev/replica"
 """A Ray node label. Nodes with the same value are replaced together, and so hold one replica."""

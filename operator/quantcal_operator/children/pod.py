@@ -4,20 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from quantcal_api.locations import CACHE_DIR_VARIABLE, RETRY_SECONDS_VARIABLE
+from quantcal_api.locations import CACHE_DIR_VARIABLE, NO_TELEMETRY, RETRY_SECONDS_VARIABLE
 from quantcal_api.pods import EnvVar, Role
 from quantcal_api.spec import Spec
 from quantcal_operator.children import queues
 from quantcal_operator.children.blueprint import Blueprint
-from quantcal_operator.children.identity import (
-    ATTEMPT_LABEL,
-    ROLE_LABEL,
-    Manifest,
-)
+from quantcal_operator.children.identity import ATTEMPT_LABEL, ROLE_LABEL, Manifest
 from quantcal_operator.children.resources import resources
 from quantcal_operator.children.volumes import CACHE_DIR, HOME, SCRATCH, Mount, claim_mounts
 
-NODE_IP_VARIABLE: Final = "QUANTCAL_NODE_IP"
 POD_IP: Final = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 RIDE_OUT_STORAGE: Final = {RETRY_SECONDS_VARIABLE: {"value": "120"}}
 """Waiting for storage to come back costs less than loading a large model again."""
@@ -26,9 +21,7 @@ _USER: Final = 1000
 _ENV: Final = {
     "HOME": {"value": HOME},
     CACHE_DIR_VARIABLE: {"value": CACHE_DIR},
-    "HF_HUB_DISABLE_TELEMETRY": {"value": "1"},
-    "RAY_USAGE_STATS_ENABLED": {"value": "0"},
-    "VLLM_NO_USAGE_STATS": {"value": "1"},
+    **{name: {"value": value} for name, value in NO_TELEMETRY.items()},
 }
 _POD_SECURITY: Final = {
     "runAsNonRoot": True,

@@ -4,7 +4,7 @@ import json
 from typing import Final
 
 from quantcal_api.job import GROUP
-from quantcal_api.locations import REPLICA_LABEL
+from quantcal_api.locations import NODE_IP_VARIABLE, REPLICA_LABEL
 from quantcal_api.pods import Role
 from quantcal_api.shape import gpus, parallelism_of
 from quantcal_api.status import Stage
@@ -12,7 +12,6 @@ from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
 from quantcal_operator.children.pod import (
     ABLE_TO_PIN_MEMORY,
-    NODE_IP_VARIABLE,
     POD_IP,
     RIDE_OUT_STORAGE,
     Extras,

@@ -60,9 +60,10 @@ def claim_mounts(spec: Spec, role: Role) -> list[Mount]:
 
 
 def _named_claims(spec: Spec, role: Role) -> list[Claim]:
-    inputs = [spec.model.uri, spec.calibration.from_ or (spec.dataset and spec.dataset.uri)]
+    dataset = spec.dataset and spec.dataset.uri
+    inputs = [spec.model.uri, spec.calibration.from_ or dataset]
     if role is Role.PREPARE and spec.verifies:
-        inputs.append(spec.verification.dataset.uri)
+        inputs.append(spec.verification.dataset.uri or dataset)
     outputs = [spec.output.uri, spec.output.calibration_uri, spec.output.model_uri]
     claims = [
         # Unvalidated, so that a misspelt name ends as the scheduler's "not found" in the status.

@@ -184,11 +184,16 @@ def test_verification_reserves_disk_for_each_model_that_is_not_mounted(model, ou
     assert [reserved_gib(pod) for pod in pods] == [gib, gib, 0]
 
 
-def test_only_prepare_mounts_the_held_out_rows():
-    pods = templates(
-        quantization={"scheme": "fp8-static"},
-        verification={"dataset": {"uri": "pvc://held/rows.jsonl"}},
-    )
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"verification": {"dataset": {"uri": "pvc://held/rows.jsonl"}}},
+        {"dataset": {"uri": "pvc://held/rows.jsonl"}, "calibration": {"from": "s3://old/stats"}},
+    ],
+    ids=["its own", "what stored statistics left"],
+)
+def test_only_prepare_mounts_the_held_out_rows(fields):
+    pods = templates(quantization={"scheme": "fp8-static"}, **fields)
 
     assert mount_at(pods.pop("prepare"), "/mnt/claims/held")["readOnly"]
     assert "/mnt/claims/held" not in json.dumps(pods)

@@ -48,6 +48,11 @@ def layer_of(name: str) -> str:
     return layer[1] if layer else ""
 
 
+def is_attention(block: str) -> bool:
+    """For a child of a layer, under any family's name for it."""
+    return re.search("attn|attention", block.rpartition(".")[2]) is not None
+
+
 def place_of(module: str) -> Place:
     if experts_of(module):
         return "experts"

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from quantcal_api.locations import NO_TELEMETRY
 from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
@@ -199,8 +200,6 @@ def _load(
     ray_address: str | None = None,
     verbose: bool = False,
 ) -> _Request:
-    from quantcal_worker.engine.environment import NO_TELEMETRY
-
     os.environ.update(NO_TELEMETRY)
     loaded = jobfile.load_job(job, name)
     spec = loaded.spec

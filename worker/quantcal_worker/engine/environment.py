@@ -4,19 +4,13 @@ import logging
 import os
 from typing import Literal
 
+from quantcal_api.locations import NO_TELEMETRY, NODE_IP_VARIABLE
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Parallelism
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Device
 
 DEVICE_VARIABLE = "QUANTCAL_DEVICE"
-NODE_IP_VARIABLE = "QUANTCAL_NODE_IP"
-
-NO_TELEMETRY = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-}
 
 _REQUIRED = {
     # The scheduler runs in our process, so a batch holds exactly the samples that we add.

@@ -16,6 +16,12 @@ OVERWRITE_ADVICE = (
     "the command line)"
 )
 
+Role = Literal["calibration", "model"]
+
+
+def claim_file(role: Role) -> str:
+    return f".quantcal-{role}.json"
+
 
 class Claim(ApiModel):
     format_version: Literal[1] = 1
@@ -32,11 +38,11 @@ class Claim(ApiModel):
 @dataclass(frozen=True)
 class Destination:
     folder: Folder
-    role: Literal["calibration", "model"]
+    role: Role
 
     @property
     def _claim_file(self) -> str:
-        return f".quantcal-{self.role}.json"
+        return claim_file(self.role)
 
     def holder(self) -> Claim | None:
         try:

@@ -65,7 +65,7 @@ def check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
             fitting = [str(size) for size in model.sizes if model.size / size < usable]
             advice = f"These sizes can hold it: {', '.join(fitting)}"
             raise StageError(
-                Cause.OUT_OF_GPU_MEMORY,
+                Cause.INVALID_PARALLELISM,
                 f"the {model.name}'s weights need {model.per_device / GIB:.1f} GiB on each GPU at "
                 f"{model.field} {model.tensor_parallel}, and vLLM may use {usable / GIB:.1f} of "
                 f"its {whole / GIB:.1f} GiB. {advice if fitting else 'No size can hold it'}",

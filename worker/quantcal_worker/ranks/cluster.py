@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from quantcal_api.locations import NO_TELEMETRY, NODE_IP_VARIABLE
 from quantcal_api.outcome import Cause
-from quantcal_worker.engine.environment import NO_TELEMETRY, NODE_IP_VARIABLE
 from quantcal_worker.errors import StageError
 
 _OBJECT_STORE_BYTES = 80 * 2**20

@@ -23,7 +23,8 @@ def block_losses(errors: Mapping[str, float]) -> list[BlockLoss]:
     total = sum(errors.values()) or 1
     # Attention comes first in a layer, whatever it is called.
     order = sorted(
-        errors, key=lambda n: (modules.natural_order(modules.layer_of(n)), "att" not in n)
+        errors,
+        key=lambda n: (modules.natural_order(modules.layer_of(n)), not modules.is_attention(n)),
     )
     return [BlockLoss(name=name, share=errors[name] / total) for name in order]
 

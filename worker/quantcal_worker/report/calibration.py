@@ -120,7 +120,7 @@ def _layers(peaks: dict[str, float], statistics: Statistics) -> list[Layer]:
 
 def _place(site: str) -> tuple[tuple[bool, int, str], str] | None:
     """Its layer, as a key to sort by, and its module there. A layer's experts are one module."""
-    key = names.module_key(site).replace(".experts.routed_experts.", ".experts.")
+    key = names.module_key(site)
     if expert := names.split_expert(key):
         key = expert[0]
     if not (found := _IN_LAYER.fullmatch(key)):

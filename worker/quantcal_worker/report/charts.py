@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from quantcal_worker.checkpoint.modules import is_attention
 from quantcal_worker.report import axes, formats
 from quantcal_worker.report.axes import Axis
 from quantcal_worker.report.calibration import Layer
@@ -154,7 +155,7 @@ def loss_chart(losses: Sequence[BlockLoss]) -> LossChart:
 
 
 def block_kind(name: str) -> str:
-    return "attention" if re.search("attn|attention", name.rpartition(".")[2]) else "mlp"
+    return "attention" if is_attention(name) else "mlp"
 
 
 def _kv_panel(kv: KvErrors, curves: list[KvCurve], x: Axis, y: Axis) -> KvPanel:

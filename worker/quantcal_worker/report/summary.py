@@ -3,9 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from rich.filesize import decimal
-
 from quantcal_worker.report.contents import Report, Speed
+from quantcal_worker.report.formats import size
 
 
 def summarize(report: Report, page_uri: str) -> str:
@@ -29,7 +28,7 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Try", f"quantization.ignore: {json.dumps(report.advice.ignore)}"
     yield "Artifacts", report.calibration.uri
     if checkpoint := report.checkpoint:
-        sizes = f"{decimal(checkpoint.bytes)}, from {decimal(report.source_bytes)}"
+        sizes = f"{size(checkpoint.bytes)}, from {size(report.source_bytes)}"
         yield "Checkpoint", f"{checkpoint.uri} ({sizes if checkpoint.published else 'unpublished'})"
 
 

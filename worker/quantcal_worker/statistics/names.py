@@ -32,7 +32,9 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)")
 
 def module_key(name: str) -> str:
     """A site's name or key as a checkpoint would spell it."""
-    return name.removeprefix(DRAFT).replace(".mtp_block.", ".")
+    plain = name.removeprefix(DRAFT).replace(".mtp_block.", ".")
+    # On newer vLLM, AngelSlim's keys follow the experts into their submodule.
+    return plain.replace(".experts.routed_experts.", ".experts.")
 
 
 def expert_key(layer_key: str, expert: int) -> str:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, StrictFloat, TypeAdapter, ValidationError
 from quantcal_api.explaining import explain
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
+from quantcal_worker.output.destination import claim_file
 from quantcal_worker.planning.plan import Coverage, digest
 from quantcal_worker.statistics import names
 from quantcal_worker.statistics.gaps import Peaks, fill_gaps, peak
@@ -104,7 +105,7 @@ def folder_digest(folder: Folder) -> str:
 def _checked_manifest(folder: Folder) -> Manifest | None:
     present = folder.files()
     if names.MANIFEST not in present:
-        if ".quantcal-calibration.json" in present or names.STATISTICS in present:
+        if claim_file("calibration") in present or names.STATISTICS in present:
             raise StageError(
                 Cause.STAGE_OUT_OF_ORDER,
                 f"{folder.uri} has no {names.MANIFEST}: the job that writes it has not finished",
@@ -133,11 +134,7 @@ def _read(folder: Folder, file: str, form: TypeAdapter[dict[str, Value]]) -> dic
         raise _malformed(folder, file, explain(error).partition("; ")[0]) from error
     except ValueError as error:
         raise _malformed(folder, file, f"not valid JSON ({error})") from error
-    # On newer vLLM, AngelSlim's keys follow the experts into their submodule.
-    return {
-        names.module_key(key).replace(".experts.routed_experts.", ".experts."): value
-        for key, value in entries.items()
-    }
+    return {names.module_key(key): value for key, value in entries.items()}
 
 
 def _malformed(folder: Folder, file: str, problem: str) -> StageError:

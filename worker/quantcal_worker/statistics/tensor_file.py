@@ -39,28 +39,21 @@ def pack(arrays: Mapping[str, Array], metadata: dict[str, str]) -> bytes:
 
 def unpack(content: bytes) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays are read-only views of `content`."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    header, data = json.loads(content[8:start]), memoryview(content)[start:]
-    metadata = header.pop("__metadata__")
-    arrays = {
-        name: as_array(data[slice(*entry["data_offsets"])], entry["dtype"], entry["shape"])
-        for name, entry in header.items()
-    }
-    return arrays, metadata
+    return unpack_some(lambda start, end: memoryview(content)[start:end], None)
 
 
 def unpack_some(
-    read: Callable[[int, int], memoryview], names: Iterable[str]
+    read: Callable[[int, int], memoryview], names: Iterable[str] | None
 ) -> tuple[dict[str, Array], dict[str, str]]:
-    """Reads only the header and these arrays, each as one range of bytes."""
+    """Reads only the header and these arrays, or all, each as one range of bytes."""
     start = 8 + int.from_bytes(read(0, 8), "little")
     header = json.loads(bytes(read(8, start)))
-    arrays = {}
-    for name in names:
+    metadata, arrays = header.pop("__metadata__"), {}
+    for name in header if names is None else names:
         entry = header[name]
         first, last = entry["data_offsets"]
         arrays[name] = as_array(read(start + first, start + last), entry["dtype"], entry["shape"])
-    return arrays, header["__metadata__"]
+    return arrays, metadata
 
 
 def as_array(data: memoryview, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ from typing import Final
 
 import torch
 
-from quantcal_worker.checkpoint.methods import Inputs, Method
+from quantcal_worker.checkpoint.methods import Inputs, Method, Number
 from quantcal_worker.checkpoint.numerics.scaling import peak_scales, spread
 
 _STRENGTHS: Final = tuple(step / 10 for step in range(1, 10))
@@ -56,7 +56,7 @@ def _relative(sizes: torch.Tensor) -> torch.Tensor:
 
 def _input_noise(inputs: Inputs, energy: torch.Tensor, peaks: torch.Tensor) -> torch.Tensor:
     """The variance of each channel's rounding error."""
-    if inputs.number.name == "FP8":
+    if inputs.number is Number.FP8:
         return torch.zeros_like(energy)  # In proportion to the value, whatever the factors.
     # A token's own peak is a few times the size of the larger channels.
     peak = (
