@@ -11,7 +11,29 @@ _LISTING = b"<ListBucketResult></ListBucketResult>"
 _UPLOAD = b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>"
 
 
-class Agreeable(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, body):
+        """The status, the headers and the content."""
+        raise NotImplementedError
+
+    def answer(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, headers, content = self.reply(body)
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | headers).items():
+            self.send_header(name, str(value))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer  # noqa: N815
+
+    def log_message(self, *_):
+        pass
+
+
+class Agreeable(Handler):
     def respond(self):
         if self.command == "POST":
             return 200, _UPLOAD
@@ -19,23 +41,11 @@ class Agreeable(BaseHTTPRequestHandler):
             return 200, _LISTING
         return 206 if "Range" in self.headers else 200, CONTENT
 
-    def answer(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, body = self.respond()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("Content-Range", f"bytes 0-{len(body) - 1}/{len(body)}")
-        self.send_header("ETag", "1")
-        self.send_header("Last-Modified", self.date_time_string())
-        self.send_header("Connection", "close")
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer  # noqa: N815
-
-    def log_message(self, *_):
-        pass
+    def reply(self, _):
+        status, content = self.respond()
+        headers = {"ETag": "1", "Last-Modified": self.date_time_string()}
+        headers["Content-Range"] = f"bytes 0-{len(content) - 1}/{len(content)}"
+        return status, headers, content
 
 
 @contextmanager

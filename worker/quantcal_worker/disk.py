@@ -1,14 +1,17 @@
-"""Large reads and writes of local files. Through obstore each would be copied twice more."""
+"""Reads and writes of local files. Each file appears whole or not at all."""
 
+import errno
 import glob
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 _SENT_AT_ONCE = 2**26
+_UNFINISHED = ".partial"
 
 
 def read_range(path: Path, start: int, end: int) -> memoryview:
@@ -21,10 +24,8 @@ def read_range(path: Path, start: int, end: int) -> memoryview:
 
 
 def write(path: Path, content: Iterable[memoryview]) -> None:
-    """The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
+    """For a large file."""
+    with _unfinished(path) as unfinished:
         with unfinished.open("wb") as file:
             sent = 0
             for piece in content:
@@ -36,13 +37,54 @@ def write(path: Path, content: Iterable[memoryview]) -> None:
             file.flush()
             # A restart trusts any file that has its name, even after the node has lost power.
             os.fsync(file.fileno())
+        try:
+            unfinished.replace(path)
+        except FileNotFoundError:
+            # Another writer of the same bytes was first, and has tidied ours away.
+            if not path.exists():
+                raise
+    # What a writer that was killed has left.
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.*{_UNFINISHED}"):
+        stale.unlink(missing_ok=True)
+
+
+def write_small(path: Path, content: bytes) -> None:
+    with _unfinished(path) as unfinished:
+        unfinished.write_bytes(content)
         unfinished.replace(path)
-    except FileNotFoundError:
-        # Another writer of the same bytes was first, and has tidied ours away.
-        if unfinished.exists() or not path.exists():
+
+
+def create(path: Path, content: bytes) -> bool:
+    """Writes the file unless it exists, and tells whether it did."""
+    with _unfinished(path) as unfinished:
+        unfinished.write_bytes(content)
+        try:
+            _link_or_copy(unfinished, path)
+        except FileExistsError:
+            return False
+    return True
+
+
+def is_unfinished(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_UNFINISHED)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError as error:
+        # SMB shares and mounted buckets have no hard links.
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
+        with target.open("xb") as file:
+            file.write(source.read_bytes())
+
+
+@contextmanager
+def _unfinished(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_UNFINISHED}")
+    try:
+        yield unfinished
     finally:
         unfinished.unlink(missing_ok=True)
-    # What a writer that was killed has left.
-    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        stale.unlink(missing_ok=True)

@@ -10,7 +10,9 @@ from urllib.parse import quote
 
 _MASK = "***"
 
-_SECRET_NAME = re.compile("SECRET|TOKEN|PASSWORD|KEY|CREDENTIAL|SAS", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    "SECRET|TOKEN|PASSWORD|KEY|CREDENTIAL|SAS|CONNECTION_STRING", re.IGNORECASE
+)
 _NAMES_A_PLACE = ("_FILE", "_PATH", "_DIR")
 _SHORTEST_SECRET = 8
 """Shorter values, such as `false`, are also ordinary words."""

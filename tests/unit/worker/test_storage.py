@@ -1,3 +1,5 @@
+import errno
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,12 +10,13 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
 from quantcal_worker import storage
 from quantcal_worker.errors import StageError
+from quantcal_worker.storage import address, backend, credentials, patience
 from tests.support.object_store import CONTENT, Agreeable, object_store
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_REQUEST_BYTES", 4)
+    monkeypatch.setattr(backend, "REQUEST_BYTES", 4)
     (tmp_path / "digits").write_bytes(b"0123456789")
     return storage.Folder.open(str(tmp_path), Storage())
 
@@ -109,7 +112,7 @@ def test_a_stream_that_fails_completes_no_upload_and_keeps_its_error(monkeypatch
             requests.append((self.command, self.path.partition("?")[2].partition("=")[0]))
             return super().respond()
 
-    monkeypatch.setattr(storage, "_REQUEST_BYTES", 4)
+    monkeypatch.setattr(backend, "REQUEST_BYTES", 4)
     with object_store(Recording) as (endpoint, switch_on):
         switch_on()
         folder = bucket(monkeypatch, endpoint, "0")
@@ -131,3 +134,107 @@ def test_a_stream_may_itself_read_from_the_object_store(monkeypatch):
         folder.write_stream("copy", (read.append(folder.read("file")) or b"x" for _ in range(2)))
 
     assert read == [CONTENT, CONTENT]
+
+
+def test_a_long_wait_signs_the_request_anew(monkeypatch):
+    statuses = [503, 503]
+
+    class Recovering(Agreeable):
+        def respond(self):
+            return (statuses.pop(), b"") if statuses else super().respond()
+
+    monkeypatch.setattr(patience, "SIGNATURE_SECONDS", 0)
+    with object_store(Recovering) as (endpoint, switch_on):
+        switch_on()
+        assert bucket(monkeypatch, endpoint, "600").files() == {}
+
+
+def test_a_tree_of_folders_is_listed_in_one_request(monkeypatch):
+    requests = []
+    entry = (
+        "<Contents><Key>folder/{}/f</Key><Size>1</Size><LastModified>{}</LastModified></Contents>"
+    )
+
+    class Deep(Agreeable):
+        def respond(self):
+            requests.append(self.path)
+            entries = "".join(entry.format(name, "2025-01-01T00:00:00Z") for name in "ab")
+            return 200, f"<ListBucketResult>{entries}</ListBucketResult>".encode()
+
+    with object_store(Deep) as (endpoint, switch_on):
+        switch_on()
+        assert list(bucket(monkeypatch, endpoint, "0").files(recursive=True)) == ["a/f", "b/f"]
+    assert ["delimiter" in path for path in requests] == [False]
+
+
+def test_a_volume_without_hard_links_still_lets_only_one_create_win(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    assert [folder.create("claim", content) for content in (b"a", b"b")] == [b"a", b"a"]
+
+
+def test_a_listing_follows_links_but_not_in_circles(folder, tmp_path):
+    for link, target in {"copy": "digits", "broken": "absent", "circle": "."}.items():
+        (tmp_path / link).symlink_to(target)
+    assert sorted(folder.files(recursive=True)) == ["copy", "digits"]
+
+
+@pytest.mark.parametrize(
+    ("uri", "words"),
+    [
+        ("pvc://data/../other", "without `..`"),
+        ("pvc://data/a/../../other", "without `..`"),
+        ("pvc://../etc", "without `..`"),
+        ("pvc://./other", "the claim is not mounted"),
+        ("s3://minio:9000/bucket", "storage.endpoint"),
+        ("s3:///path", "write s3://BUCKET/PATH"),
+        ("file://models/a", "three slashes"),
+        ("https://huggingface.co/Qwen/Qwen3-8B/tree/main", "write hf://Qwen/Qwen3-8B"),
+        ("https://hf.co/datasets/a/b/blob/main/c.csv", "write hf://datasets/a/b/c.csv"),
+        ("https://eu-west-1.console.aws.amazon.com/s3/buckets/b?prefix=m%2Fa", "write s3://b/m/a"),
+        ("https://b.s3.eu-west-1.amazonaws.com/my%20model", "write s3://b/my model"),
+        ("https://console.cloud.google.com/storage/browser/b/m;tab=objects", "write gs://b/m"),
+        ("https://me.blob.core.windows.net/c/m", "write az://c@me.blob.core.windows.net/m"),
+        ("https://example.com/rows.jsonl", "download it"),
+        ("https://[", "download it"),
+    ],
+)
+def test_a_uri_that_cannot_be_used_gets_advice(tmp_path, monkeypatch, uri, words):
+    (tmp_path / "data").mkdir()
+    monkeypatch.setenv("QUANTCAL_CLAIMS_DIR", str(tmp_path))
+    with pytest.raises(StageError) as caught:
+        address.parse(uri)
+    assert words in caught.value.message
+    assert caught.value.cause is Cause.INVALID_SPEC
+
+
+def test_a_file_uri_is_a_local_path(folder, tmp_path):
+    folder.write("a b/c", b"x")
+    assert storage.Folder.open((tmp_path / "a b").as_uri(), Storage()).read("c") == b"x"
+
+
+@pytest.mark.parametrize(
+    ("service", "variable", "firmware", "custom_endpoint", "asks"),
+    [
+        ("s3", "AWS_REGION", {"sys_vendor": "LENOVO"}, False, False),
+        ("s3", "AWS_WEB_IDENTITY_TOKEN_FILE", {}, True, True),
+        ("s3", "AWS_REGION", {"sys_vendor": "Amazon EC2"}, True, True),
+        ("s3", "KUBERNETES_SERVICE_HOST", {}, True, False),
+        ("gs", "KUBERNETES_SERVICE_HOST", {}, False, True),
+        ("gs", "USER", {"product_name": "Google Compute Engine"}, False, True),
+        ("gs", "USER", {"sys_vendor": "Amazon EC2"}, False, False),
+        ("az", "AZURE_CLIENT_ID", {}, False, True),
+        ("az", "USER", {"sys_vendor": "Microsoft Corporation"}, False, False),
+    ],
+)
+def test_an_identity_is_sought_only_where_there_may_be_one(
+    tmp_path, monkeypatch, service, variable, firmware, custom_endpoint, asks
+):
+    for name, text in firmware.items():
+        (tmp_path / name).write_text(text)
+    with monkeypatch.context() as patch:
+        patch.setattr(credentials, "_FIRMWARE", tmp_path)
+        patch.setattr(os, "environ", {"HOME": str(tmp_path), variable: "set"})
+        assert credentials.may_have_credentials(service, custom_endpoint=custom_endpoint) is asks

@@ -13,17 +13,11 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
 from quantcal_worker.source.model import SourceModel
 
-TESTED_MODEL_TYPES = (
-    *("llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "hy_v3", "deepseek_v3"),
-    *("qwen2", "gemma3n_text"),
-)
-
-
 _PLAIN_TYPES = [form for plain in (bool, int, float, str) for form in (plain, plain | None)]
 
 
 def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
-    if source.config.document.get("model_type") in TESTED_MODEL_TYPES:
+    if source.config.is_tested:
         return
     from vllm.transformers_utils.config import get_config
 

@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterable
 
 from quantcal_worker.source.model import SourceModel
+from quantcal_worker.source.stacked import unstack
 from quantcal_worker.statistics.gaps import Peaks
 from quantcal_worker.statistics.names import split_expert
 
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
-_NUMBERED_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 def misfit(peaks: Peaks, source: SourceModel) -> str | None:
     """The first difference, in words."""
     drafts = _layers(source.config.mtp_layers)
-    experts = _experts_by_layer(source)
+    tensors = unstack(source.tensors, source.config.model_type)
+    experts = _experts_by_layer(tensors)
     for what, stored, actual in (
-        ("layer", _layers(peaks), _layers(source.tensors)),
-        ("experts in layer", _layers(key for key in peaks if ".experts." in key), set(experts)),
+        ("layer", _layers(peaks), _layers(tensors)),
+        ("experts in layer", _sparse_layers(peaks), _sparse_layers(tensors)),
     ):
         if extra := stored - actual:
             return f"they have {what} {min(extra)}, and the model does not"
@@ -28,7 +29,8 @@ def misfit(peaks: Peaks, source: SourceModel) -> str | None:
     for layer_key, expert in filter(None, map(split_expert, peaks)):
         listed.setdefault(layer_key, set()).add(expert)
     for key, numbers in listed.items():
-        for count in (experts[layer] for layer in _layers([key])):
+        # A stack of an unknown layout has no count here, and is refused with the checkpoint.
+        for count in (experts[layer] for layer in _layers([key]) & experts.keys()):
             if numbers != set(range(count)):
                 return (
                     f"{key} has {len(numbers)} experts, numbered up to {max(numbers)}, "
@@ -46,15 +48,14 @@ def _layers(names: Iterable[str]) -> set[int]:
     return {int(found[1]) for name in names if (found := _LAYER.search(name))}
 
 
-def _experts_by_layer(source: SourceModel) -> dict[int, int]:
+def _sparse_layers(names: Iterable[str]) -> set[int]:
+    return _layers(name for name in names if ".experts." in name)
+
+
+def _experts_by_layer(tensors: Iterable[str]) -> dict[int, int]:
     counts: dict[int, int] = {}
-    for name, tensor in source.tensors.items():
-        if numbered := _NUMBERED_EXPERT.search(name):
-            count = int(numbered[1]) + 1
-        elif len(tensor.shape) == 3 and ("experts" in name or "moe" in name):
-            count = tensor.shape[0]
-        else:
-            continue
-        for layer in _layers([name]):
-            counts[layer] = max(counts.get(layer, 0), count)
+    modules = (name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
+    for key, expert in filter(None, map(split_expert, modules)):
+        for layer in _layers([key]):
+            counts[layer] = max(counts.get(layer, 0), expert + 1)
     return counts

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+_TESTED_MODEL_TYPES = (
+    *("llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "hy_v3", "deepseek_v3"),
+    *("qwen2", "gemma3n_text"),
+)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -10,7 +15,7 @@ class ModelConfig:
 
     def unquantized(self) -> "ModelConfig":
         document = {k: v for k, v in self.document.items() if k != "quantization_config"}
-        if text := document.get("text_config"):
+        if isinstance(text := document.get("text_config"), dict):
             document["text_config"] = ModelConfig(text).unquantized().document
         return ModelConfig(document)
 
@@ -21,11 +26,25 @@ class ModelConfig:
             for part in (self.document, self._text)
             for key in ("dtype", "torch_dtype")
         )
-        return next(filter(None, stated), None)
+        return next((name for name in stated if name and isinstance(name, str)), None)
 
     @property
     def model_type(self) -> str:
         return str(self.document.get("model_type", ""))
+
+    @property
+    def is_tested(self) -> bool:
+        return self.model_type in _TESTED_MODEL_TYPES
+
+    @property
+    def layers(self) -> int | None:
+        return self._number("num_hidden_layers")
+
+    @property
+    def experts(self) -> int | None:
+        """The routed ones of a sparse layer."""
+        stated = map(self._number, ("n_routed_experts", "num_local_experts", "num_experts"))
+        return min(filter(None, stated), default=None)  # Pruning may leave an alias behind.
 
     @property
     def query_heads(self) -> int | None:
@@ -63,13 +82,13 @@ class ModelConfig:
     @property
     def mtp_layers(self) -> list[str]:
         """The prefixes of the multi-token prediction layers, which follow the model's own."""
-        first, count = self._number("num_hidden_layers"), self._number("num_nextn_predict_layers")
+        first, count = self.layers, self._number("num_nextn_predict_layers")
         return [f"model.layers.{first + n}." for n in range(count or 0)] if first else []
 
     @property
     def cache_sharing_layers(self) -> range:
         """The last layers may read an earlier one's KV cache, and compute no keys or values."""
-        layers = self._number("num_hidden_layers") or 0
+        layers = self.layers or 0
         return range(layers - (self._number("num_kv_shared_layers") or 0), layers)
 
     @property
@@ -82,8 +101,8 @@ class ModelConfig:
         rope = self._text.get("rope_parameters") or self._text.get("rope_scaling") or {}
         kind = rope.get("rope_type", rope.get("type"))
         if stated and kind in ("linear", "dynamic", "yarn"):
-            unscaled = rope.get("original_max_position_embeddings", stated)
-            return max(stated, int(unscaled * rope.get("factor", 1)))
+            unscaled = rope.get("original_max_position_embeddings") or stated
+            return max(stated, int(unscaled * (rope.get("factor") or 1)))
         return stated
 
     @property
@@ -103,4 +122,5 @@ class ModelConfig:
         return self.document.get("text_config") or self.document
 
     def _number(self, *keys: str) -> int | None:
-        return next((self._text[key] for key in keys if isinstance(self._text.get(key), int)), None)
+        stated = map(self._text.get, keys)
+        return next((value for value in stated if type(value) is int and value >= 0), None)

@@ -1,87 +1,104 @@
-"""A model on the Hugging Face Hub, pinned to one commit."""
+"""A model on the Hugging Face Hub, pinned to one commit. The cache stands in for the Hub."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http import HTTPStatus
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
-import huggingface_hub as hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub import constants, is_offline_mode
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
 from quantcal_api.locations import CACHE_DIR_VARIABLE
 from quantcal_api.outcome import Cause
-from quantcal_api.spec import Model
-from quantcal_worker import disk
+from quantcal_api.spec import Model, Storage
+from quantcal_worker import progress
 from quantcal_worker.errors import StageError
+from quantcal_worker.source.hub_cache import HubCache, is_commit
+from quantcal_worker.source.hub_client import HubClient, HubUnavailableError
 from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE
-from quantcal_worker.storage import File, cache_root
+from quantcal_worker.storage import File, Folder, cache_root
+
+_CONFIG = "config.json"
 
 
 class HubOrigin:
-    def __init__(self, model: Model, cache: Path | None) -> None:
-        self._repository = model.uri.removeprefix("hf://").strip("/")
-        if cache is None and CACHE_DIR_VARIABLE in os.environ:
-            cache = cache_root()
-        # None is the user's own Hub cache, which may hold the model already.
-        self._cache = cache / "hub" if cache else None
-        with self._translated():
-            info = hub.model_info(self._repository, revision=model.revision, files_metadata=True)
-            self.commit = info.sha
-            self.files = {
-                entry.rfilename: File(entry.size or self._size(entry.rfilename), str(info.sha))
-                for entry in info.siblings or ()
-            }
+    def __init__(self, model: Model, claim: Path | None) -> None:
+        repository, revision = _parse(model)
+        self._hub = HubClient(repository)
+        caches = [HubCache(root, repository) for root in _cache_roots(claim)]
+        self._cache = caches[0]
+        self.outage: StageError | None = None
+        # A commit never changes, so the stages after `prepare` need not ask again.
+        if is_commit(revision) and (sizes := self._cache.listing(revision)):
+            self._commit = revision
+        else:
+            self._commit, sizes = self._look_up(revision, caches)
+        self.commit: str | None = self._commit
+        self.files = {name: File(size, self._commit) for name, size in sizes.items()}
 
     def read(self, name: str, start: int, end: int) -> memoryview:
-        cached = hub.try_to_load_from_cache(self._repository, name, self._cache, self.commit)
-        if isinstance(cached, str):
-            return disk.read_range(Path(cached), start, end)
-        if start == end:
-            return memoryview(bytearray())
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
-        with self._translated():
-            response = http_backoff("GET", self._url(name), headers=headers)
-            hf_raise_for_status(response)
-        whole_file = response.status_code != HTTPStatus.PARTIAL_CONTENT
-        return memoryview(
-            bytearray(response.content[start:end] if whole_file else response.content)
-        )
+        if (self._snapshot / name).exists():
+            return Folder.open(str(self._snapshot), Storage()).read_range(name, start, end)
+        return self._hub.read(self._commit, name, start, end)
 
     def fetch(self, names: Collection[str]) -> Path:
+        missing = [name for name in names if not (self._snapshot / name).exists()]
         with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(self._download, names))
-        return self._download("config.json").parent
+            download = partial(self._hub.download, self._commit, cache=self._cache.root)
+            list(pool.map(download, missing))
+        # Only now, so that a recorded listing names no side file that the cache lacks.
+        if not self.outage:
+            self._cache.record_listing(self._commit, {n: f.size for n, f in self.files.items()})
+        return self._snapshot
 
-    def _url(self, name: str) -> str:
-        return hub.hf_hub_url(self._repository, name, revision=self.commit)
+    @property
+    def _snapshot(self) -> Path:
+        return self._cache.snapshot(self._commit)
 
-    def _size(self, name: str) -> int:
-        """Mirrors of the Hub may leave the sizes out of a listing."""
-        return hub.get_hf_file_metadata(self._url(name)).size or 0
-
-    def _download(self, name: str) -> Path:
-        with self._translated():
-            return Path(
-                hub.hf_hub_download(
-                    self._repository, name, revision=self.commit, cache_dir=self._cache
-                )
-            )
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        uri = f"hf://{self._repository}"
+    def _look_up(self, revision: str, caches: list[HubCache]) -> tuple[str, dict[str, int]]:
+        copies = [(c, commit, c.held(commit)) for c in caches if (commit := c.commit_of(revision))]
+        has_weights = any(name.endswith(".safetensors") for *_, held in copies for name in held)
         try:
-            yield
-        except RevisionNotFoundError as error:
-            raise StageError(Cause.INVALID_MODEL, f"{uri} has no such revision") from error
-        except HFValidationError as error:
-            raise StageError(Cause.INVALID_MODEL, f"{uri} is not hf://ORG/NAME") from error
-        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
-                advice = "check its name, and set HF_TOKEN if it is private or gated"
-                raise StageError(Cause.INVALID_MODEL, f"cannot find {uri}: {advice}") from error
-            raise StageError(Cause.STORAGE_FAULT, f"cannot fetch {uri}: {error}") from error
+            commit = self._hub.resolve(revision, patient=not has_weights)
+            sizes = self._cache.listing(commit) or self._hub.sizes(commit)
+        except HubUnavailableError as outage:
+            if not copies:
+                raise
+            self._cache, commit, held = max(copies, key=lambda copy: sum(copy[2].values()))
+            self.outage = outage
+            if not is_offline_mode() and not is_commit(revision):
+                progress.warn(f"the Hub cannot be reached, so {revision} is the cache's {commit}")
+            return commit, self._cache.listing(commit) or held
+        if _CONFIG in sizes and not is_commit(revision):
+            # A branch must lead to a snapshot. If this fails, so will the read, and say why.
+            with suppress(StageError):
+                self._hub.download(commit, _CONFIG, self._cache.root)
+                self._cache.record_revision(revision, commit)
+        return commit, sizes
+
+
+def _parse(model: Model) -> tuple[str, str]:
+    repository, _, inline = model.uri.removeprefix("hf://").strip("/").partition("@")
+    try:
+        validate_repo_id(repository)
+    except HFValidationError as error:
+        raise StageError(Cause.INVALID_MODEL, f"{model.uri} is not hf://ORG/NAME") from error
+    inline = unquote(inline)
+    # Later stages give the commit that the URI's revision was resolved to.
+    if inline and model.revision not in (None, inline) and not is_commit(model.revision or ""):
+        raise StageError(
+            Cause.INVALID_SPEC, f"{model.uri} and model.revision name two revisions: keep one"
+        )
+    return repository, model.revision or inline or "main"
+
+
+def _cache_roots(claim: Path | None) -> list[Path]:
+    """The first is written to. Others are read only when the Hub is out of reach."""
+    if claim:
+        return [claim / "hub"]
+    own = [cache_root() / "hub"] if os.environ.get(CACHE_DIR_VARIABLE) else []
+    return [*own, Path(constants.HF_HUB_CACHE)]

@@ -1,14 +1,18 @@
 """Where a model's files come from. `hub` is the other origin."""
 
+import errno
 import hashlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 from filelock import FileLock
 
+from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
+from quantcal_worker.errors import StageError
 from quantcal_worker.storage import File, Folder
 
 DOWNLOADS_AT_ONCE = 8
@@ -17,6 +21,8 @@ DOWNLOADS_AT_ONCE = 8
 class Origin(Protocol):
     commit: str | None
     files: dict[str, File]
+    outage: StageError | None
+    """Why `files` may be only those that a cache holds."""
 
     def read(self, name: str, start: int, end: int) -> memoryview:
         """Part of a file, without fetching the rest."""
@@ -27,17 +33,18 @@ class Origin(Protocol):
 
 class FolderOrigin:
     commit: str | None = None
+    outage: StageError | None = None
 
     def __init__(self, folder: Folder, cache: Path) -> None:
         self.folder = folder
         self.files = folder.files(recursive=True)
         # Keyed by the files' versions, so that a model replaced in place is fetched again.
         key = hashlib.sha256(repr((folder.uri, sorted(self.files.items()))).encode()).hexdigest()
-        self._copy = cache / "models" / key[:32]
+        self._copy = cache.absolute() / "models" / key[:32]
+        self._cached = Folder.open(str(self._copy), Storage())
 
     def read(self, name: str, start: int, end: int) -> memoryview:
-        copied = (self._copy / name).exists()
-        folder = Folder.open(str(self._copy), Storage()) if copied else self.folder
+        folder = self._cached if (self._copy / name).exists() else self.folder
         return folder.read_range(name, start, end)
 
     def fetch(self, names: Collection[str]) -> Path:
@@ -45,17 +52,21 @@ class FolderOrigin:
             return self.folder.path
         # A full cache may be mounted read-only, so nothing is locked unless a file is missing.
         if missing := [name for name in names if not (self._copy / name).exists()]:
-            self._copy.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{self._copy}.lock"), ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+            with self._lock(), ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
                 list(pool.map(self._download, missing))
         return self._copy
 
+    def _lock(self) -> AbstractContextManager[object]:
+        try:
+            self._copy.mkdir(parents=True, exist_ok=True)
+            return FileLock(f"{self._copy}.lock").acquire()
+        except OSError as error:
+            raise StageError(
+                Cause.STORAGE_FAULT if error.errno == errno.ENOSPC else Cause.STORAGE_DENIED,
+                f"the cache lacks part of {self.folder.uri}, and cannot be written ({error}): fill "
+                "it with `quantcal prepare`, or set QUANTCAL_CACHE_DIR to a folder of your own",
+            ) from error
+
     def _download(self, name: str) -> None:
-        target = self._copy / name
-        if target.exists():
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f"{target.name}.partial")
-        with partial.open("wb") as file:
-            file.writelines(self.folder.stream(name))
-        partial.rename(target)
+        if not (self._copy / name).exists():
+            self._cached.write_stream(name, self.folder.stream(name))

@@ -61,7 +61,7 @@ def _pieces(
     name: str, tensor: StoredTensor, stacks: Mapping[str, tuple[str, ...]]
 ) -> Iterator[tuple[str, StoredTensor]]:
     suffix = next((suffix for suffix in stacks if name.endswith(suffix)), None)
-    if suffix is None or len(tensor.shape) != 3:
+    if suffix is None or len(tensor.shape) != 3 or not tensor.size:
         yield name, tensor
         return
     block, members = name.removesuffix(suffix), stacks[suffix]

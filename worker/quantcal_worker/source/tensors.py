@@ -46,12 +46,19 @@ def read_header(read: ReadRange, file: str, size: int) -> dict[str, StoredTensor
             for name, entry in json.loads(bytes(read(file, _LENGTH_BYTES, data_start))).items()
             if name != "__metadata__"
         }
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ValueError("has a damaged header") from error
+    if odd := [name for name, tensor in tensors.items() if not _is_sound(tensor, data_start)]:
+        raise ValueError(f"has a damaged header at {odd[0]}")
     needed = max((tensor.end for tensor in tensors.values()), default=data_start)
     if needed != size:
         raise ValueError(f"has {size:,} bytes, but its header describes {needed:,}")
     return tensors
+
+
+def _is_sound(tensor: StoredTensor, data_start: int) -> bool:
+    numbers = (*tensor.shape, tensor.start - data_start, tensor.size)
+    return isinstance(tensor.dtype, str) and all(type(n) is int and n >= 0 for n in numbers)
 
 
 def make_header(

@@ -1,0 +1,136 @@
+"""Files in an object store, in requests of a bounded size."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from obstore import exceptions
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.storage import backend, patience
+from quantcal_worker.storage.backend import File, is_hidden_folder, spans
+from quantcal_worker.storage.connection import Connection, Store
+from quantcal_worker.storage.failures import diagnose, is_missing_file
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_CREATE_ATTEMPTS = 5
+_PARTS_AT_ONCE = 4
+
+
+class Bucket:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        # obstore's own limit is 30 s for a whole request, which a slow line can never meet.
+        self._store = connection.client(read_timeout="30s", timeout="10m")
+        connection.check_certificate()
+
+    @cached_property
+    def _uploader(self) -> Store:
+        """An upload cannot be timed by its silences: no answer comes until it ends."""
+        return self.connection.client(timeout="100s")
+
+    def files(self, prefix: str, *, recursive: bool) -> dict[str, File]:
+        found = self._patiently(self._list, prefix, recursive)
+        start = f"{prefix}/" if prefix else ""
+        entries = {e["path"].removeprefix(start): e for e in found if e["path"] != prefix}
+        folders = {str(parent) for name in entries for parent in PurePosixPath(name).parents}
+        return {
+            name: File(entry["size"], entry["e_tag"] or entry["last_modified"].isoformat())
+            for name, entry in entries.items()
+            if not any(map(is_hidden_folder, name.split("/")[:-1]))
+            # Consoles mark a folder with an empty `NAME/`, which obstore lists as `NAME`.
+            and (entry["size"] or not recursive or (name not in folders and self._exists(entry)))
+        }
+
+    def read_range(self, key: str, start: int, end: int) -> memoryview:
+        content = memoryview(bytearray(end - start))
+        for first, last in spans(start, end):
+            piece = self._patiently(self._store.get_range, key, start=first, end=last)
+            if len(piece) < last - first:
+                raise OSError(f"it ends before byte {end:,}")
+            content[first - start : last - start] = memoryview(piece)
+        return content
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        head = self._patiently(self._store.head, key)
+        for span in spans(0, head["size"]):
+            yield self._patiently(self._get, key, {"range": span, "if_match": head["e_tag"] or "*"})
+
+    def write(self, key: str, content: bytes) -> None:
+        self._patiently(self._put, key, content)
+
+    def write_stream(self, key: str, parts: Iterator[memoryview]) -> None:
+        # obstore asks for each part inside its runtime, where a further request would panic.
+        with ThreadPoolExecutor(1) as outside:
+            self._put(key, iter(lambda: outside.submit(next, parts, None).result(), None))
+
+    def create(self, key: str, content: bytes) -> bytes:
+        deadline = time.monotonic() + (self.connection.retry_seconds or math.inf)
+        for attempt in range(1, _CREATE_ATTEMPTS):
+            try:
+                return self._create(key, content)
+            except (exceptions.GenericError, FileNotFoundError) as error:
+                # obstore leaves this retry to us, because a create is not idempotent. And S3
+                # refuses one while a rival's is under way, when there is nothing to read yet.
+                if time.monotonic() > deadline or not (is_missing_file(error) or _is_fault(error)):
+                    raise
+                time.sleep(attempt / 5)
+        return self._create(key, content)
+
+    def delete(self, key: str) -> None:
+        self._patiently(self._store.delete, key)
+
+    def _list(self, prefix: str, recursive: bool) -> list["ObjectMeta"]:
+        if recursive:
+            return list(self._store.list(prefix).collect())
+        return list(self._store.list_with_delimiter(prefix)["objects"])
+
+    def _exists(self, entry: "ObjectMeta") -> bool:
+        try:
+            self._patiently(self._store.head, entry["path"])
+        except FileNotFoundError:
+            return False
+        return True
+
+    def _get(self, key: str, options: "GetOptions") -> bytes:
+        return bytes(self._store.get(key, options=options).bytes())
+
+    def _put(self, key: str, content: bytes | Iterator[memoryview]) -> None:
+        size = backend.REQUEST_BYTES
+        self._uploader.put(key, content, chunk_size=size, max_concurrency=_PARTS_AT_ONCE)
+
+    def _create(self, key: str, content: bytes) -> bytes:
+        try:
+            self._patiently(self._uploader.put, key, content, mode="create")
+        except exceptions.AlreadyExistsError:
+            return b"".join(self.stream(key))
+        return content
+
+    def _patiently(
+        self,
+        request: Callable[_Arguments, _Result],
+        *arguments: _Arguments.args,
+        **keywords: _Arguments.kwargs,
+    ) -> _Result:
+        """Signs the request anew each time that obstore has retried it for as long as it may."""
+        deadline = time.monotonic() + (self.connection.retry_seconds or 0)
+        while True:
+            stale = time.monotonic() + patience.SIGNATURE_SECONDS
+            try:
+                return request(*arguments, **keywords)
+            except exceptions.GenericError as error:
+                if not (stale <= time.monotonic() < deadline and _is_fault(error)):
+                    raise
+
+
+def _is_fault(error: Exception) -> bool:
+    return diagnose(error, None, anonymous=False)[0] is Cause.STORAGE_FAULT

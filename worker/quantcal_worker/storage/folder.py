@@ -1,0 +1,125 @@
+"""A folder, wherever it is kept."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from obstore import exceptions
+
+from quantcal_api.spec import Storage
+from quantcal_worker.errors import StageError
+from quantcal_worker.storage.address import BucketAddress, parse
+from quantcal_worker.storage.backend import Backend, File, spans
+from quantcal_worker.storage.bucket import Bucket
+from quantcal_worker.storage.connection import Connection
+from quantcal_worker.storage.failures import diagnose, is_missing_file
+from quantcal_worker.storage.local import Local
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Reading a file that is not there raises FileNotFoundError."""
+
+    uri: str
+    backend: Backend
+    prefix: str
+
+    @classmethod
+    def open(cls, uri: str, settings: Storage) -> Self:
+        with _translated(uri, None):
+            address, prefix = parse(uri)
+            backend = Bucket(Connection.to(address, settings)) if address else Local()
+        return cls(uri.rstrip("/") or "/", backend, prefix.strip("/"))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.uri}/{name}", self.backend, self._key(name))
+
+    @property
+    def path(self) -> Path | None:
+        """Where the folder is on this machine, unless it is in an object store."""
+        return None if self._connection else Path("/", self.prefix)
+
+    def is_within(self, other: "Folder") -> bool:
+        if self.path and other.path:
+            return self.path.resolve().is_relative_to(other.path.resolve())
+        if not (self._bucket and other._bucket and self._bucket.may_be(other._bucket)):
+            return False
+        return Path("/", self.prefix).is_relative_to(Path("/", other.prefix))
+
+    def files(self, *, recursive: bool = False) -> dict[str, File]:
+        """Hidden folders, such as .git, are left out."""
+        with _translated(self.uri, self._connection):
+            return self.backend.files(self.prefix, recursive=recursive)
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.stream(name))
+
+    def read_range(self, name: str, start: int, end: int) -> memoryview:
+        with self._about(name):
+            return self.backend.read_range(self._key(name), start, end)
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        """Fails rather than join the parts of two versions of the file."""
+        with self._about(name):
+            yield from self.backend.stream(self._key(name))
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._about(name):
+            self.backend.write(self._key(name), content)
+
+    def write_stream(self, name: str, content: Iterable[bytes | memoryview]) -> None:
+        """In bounded memory, with no copy on a disk. What `content` raises passes through."""
+        failures: list[Exception] = []
+
+        def parts() -> Iterator[memoryview]:
+            try:
+                for piece in (memoryview(each) for each in content):
+                    yield from (piece[first:last] for first, last in spans(0, len(piece)))
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        try:
+            with self._about(name):
+                self.backend.write_stream(self._key(name), parts())
+        except Exception as error:
+            raise failures[0] if failures else error from None
+
+    def create(self, name: str, content: bytes) -> bytes:
+        """Writes the file unless it exists, and returns what it then holds."""
+        with self._about(name):
+            return self.backend.create(self._key(name), content)
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Deletes in the order given. A file that is already gone is no error."""
+        for name in names:
+            with suppress(FileNotFoundError), self._about(name):
+                self.backend.delete(self._key(name))
+
+    @property
+    def _connection(self) -> Connection | None:
+        return self.backend.connection if isinstance(self.backend, Bucket) else None
+
+    @property
+    def _bucket(self) -> BucketAddress | None:
+        return self._connection.address if self._connection else None
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}/{name}".lstrip("/")
+
+    def _about(self, name: str) -> AbstractContextManager[None]:
+        return _translated(f"{self.uri}/{name}", self._connection)
+
+
+@contextmanager
+def _translated(uri: str, connection: Connection | None) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.BaseError, OSError, ValueError) as error:
+        if is_missing_file(error):
+            raise
+        service = connection.address.service if connection else None
+        cause, text = diagnose(error, service, anonymous=bool(connection and connection.anonymous))
+        raise StageError(cause, f"{uri}: {text}") from error

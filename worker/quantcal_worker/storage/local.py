@@ -1,0 +1,67 @@
+"""Files on this machine. obstore's own store would refuse or hide names such as `run#1`."""
+
+import os
+import stat
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from quantcal_worker import disk
+from quantcal_worker.storage.backend import File, is_hidden_folder, spans
+
+
+class Local:
+    def files(self, prefix: str, *, recursive: bool) -> dict[str, File]:
+        return dict(_walk(Path("/", prefix), recursive, ()))
+
+    def read_range(self, key: str, start: int, end: int) -> memoryview:
+        return disk.read_range(Path("/", key), start, end)
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        path = Path("/", key)
+        if path.is_dir():
+            raise FileNotFoundError(f"{path} is a folder")
+        with path.open("rb") as file:
+            opened = os.fstat(file.fileno())
+            for first, last in spans(0, opened.st_size):
+                piece = file.read(last - first)
+                # A file that is read in one piece may be replaced meanwhile, as a claim is.
+                if len(piece) < last - first or (first and _file(path.stat()) != _file(opened)):
+                    raise OSError("it changed while it was being read")
+                yield piece
+
+    def write(self, key: str, content: bytes) -> None:
+        disk.write_small(Path("/", key), content)
+
+    def write_stream(self, key: str, parts: Iterator[memoryview]) -> None:
+        disk.write(Path("/", key), parts)
+
+    def create(self, key: str, content: bytes) -> bytes:
+        return content if disk.create(Path("/", key), content) else Path("/", key).read_bytes()
+
+    def delete(self, key: str) -> None:
+        Path("/", key).unlink()
+
+
+def _walk(folder: Path, recursive: bool, above: tuple[Path, ...]) -> Iterator[tuple[str, File]]:
+    """Follows links, as the Hub's cache needs, except those that lead back up."""
+    if not folder.is_dir() or (real := folder.resolve()) in above:
+        return
+    for path in sorted(folder.iterdir()):
+        try:
+            status = path.stat()
+        except FileNotFoundError:  # A broken link, or a file that has just gone.
+            continue
+        if not stat.S_ISDIR(status.st_mode):
+            if not disk.is_unfinished(path):
+                yield path.name, _file(status)
+        elif recursive and not is_hidden_folder(path.name):
+            for rest, file in _walk(path, recursive, (*above, real)):
+                yield f"{path.name}/{rest}", file
+
+
+def _file(status: os.stat_result) -> File:
+    # Not the inode, which differs between mounts of one volume.
+    seconds, nanoseconds = divmod(status.st_mtime_ns, 10**9)
+    modified = datetime.fromtimestamp(seconds, UTC).replace(microsecond=nanoseconds // 1000)
+    return File(status.st_size, modified.isoformat())

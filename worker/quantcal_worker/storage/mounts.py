@@ -1,0 +1,15 @@
+"""Where the claims and the cache are on this machine."""
+
+import os
+from pathlib import Path
+
+from quantcal_api.locations import CACHE_DIR_VARIABLE, CLAIMS_DIR
+
+
+def claim_path(claim: str) -> Path:
+    return Path(os.environ.get("QUANTCAL_CLAIMS_DIR", CLAIMS_DIR), claim)
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "quantcal")
+    return Path(os.environ.get(CACHE_DIR_VARIABLE) or default).expanduser()
