@@ -5,10 +5,19 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
 
+# For `make images` and `make push`. BASE=debootstrap makes a base where none can be pulled.
+BUILDER ?= $(if $(shell command -v buildah),buildah,docker)
+BASE ?= python:3.11-slim-bookworm
+REGISTRY ?= localhost
+TAG ?= $(shell sed -n 's/^appVersion: //p' helm/quantcal/Chart.yaml)
+BASE_IMAGE := $(if $(filter debootstrap,$(BASE)),localhost/quantcal-base:bookworm,$(BASE))
+image = $(REGISTRY)/quantcal-$(1):$(TAG)
+
 # Without compiled files, each import of vLLM takes over a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
+.PHONY: test-install test-images images operator-image worker-image base-image push chart
 
 setup: .venv/.installed
 
@@ -54,6 +63,44 @@ test-kueue: setup
 test-gpu: setup
 	$(PYTEST) tests/gpu
 
+# Not part of `make test`: it installs the package three times, and runs the main job twice.
+test-install: setup
+	$(PYTEST) tests/packaging
+
+# Not part of `make test`: it builds the images, and needs 40 GB of disk.
+test-images: setup images
+	QUANTCAL_BUILDER=$(BUILDER) QUANTCAL_IMAGES='$(call image,{part})' \
+		$(PYTEST) tests/cluster/jobs/test_images.py
+
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+images: operator-image worker-image
+
+operator-image worker-image: %-image: base-image
+	images/build.sh $(BUILDER) --build-arg=BASE=$(BASE_IMAGE) --file=$*/Dockerfile \
+		--tag=$(call image,$*) .
+
+base-image:
+ifeq ($(BASE),debootstrap)
+	images/debootstrap.sh $(BUILDER) $(BASE_IMAGE)
+endif
+
+ifneq ($(filter push chart,$(MAKECMDGOALS)),)
+ifeq ($(REGISTRY),localhost)
+$(error name a registry, such as REGISTRY=registry.example.com/ml)
+endif
+endif
+
+push: images
+	$(BUILDER) push $(call image,operator)
+	$(BUILDER) push $(call image,worker)
+
+# A chart whose default images are those of `make push`.
+chart:
+	rm -rf dist/chart
+	mkdir -p dist
+	cp -r helm/quantcal dist/chart
+	sed -i 's|repository: quantcal-|repository: $(REGISTRY)/quantcal-|' dist/chart/values.yaml
+	helm package dist/chart --app-version=$(TAG) --destination=dist

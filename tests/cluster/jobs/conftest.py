@@ -8,6 +8,9 @@ from tests.cluster.jobs.inputs import LENGTHS, PODS
 from tests.cluster.product import ROOT, Job, installed
 from tests.support.models import write_tiny_model, write_token_rows
 
+# Run only when it is named, as `make test-images` does.
+collect_ignore = ["test_images.py"]
+
 
 @pytest.fixture(scope="package", autouse=True)
 def operator(cluster):

@@ -20,15 +20,16 @@ Tests take the `cluster` fixture, and usually `namespace`: a new one that enforc
     cluster.s3.upload(path, uri), .download(uri, path), .list(uri)
 
     with cluster.namespace() as name: ...
+    with cluster.built_images("buildah", names, "node1"): ...
     with cluster.gpus(8): ...                           on each node, in place of 4
     with cluster.without_kuberay(): ...
     with cluster.s3.stopped(): ...
     with cluster.kueue() as queue:                      its first use builds Kueue, for minutes
         labels = queue(namespace, gpus=8, held=False)   call it again to change the queue
 
-An image is not built. It has its Dockerfile's entry point, user and settings, over the Python
-environment that runs the tests, so a change to the source reaches the next pod. Each node claims
-4 GPUs and at least 16 CPUs, whatever the machine has. Pods cannot download: upload things first.
+`image_from` builds nothing. Its image has the Dockerfile's entry point, user and settings, over the
+Python environment that runs the tests, so a change to the source reaches the next pod. Each node
+claims 4 GPUs and at least 16 CPUs, whatever the machine has. Pods cannot download: upload first.
 
 To look around, or to save the start on each run:
 

@@ -27,6 +27,16 @@ class Cluster:
         return image.name
 
     @contextlib.contextmanager
+    def built_images(self, builder, names, node_name):
+        """Images that buildah or docker holds are on one node inside the block."""
+        (node,) = (each for each in nodes.NODES if each.name == node_name)
+        with contextlib.ExitStack() as stack:
+            for name in names:
+                stack.callback(nodes.remove_image, name, node)
+                nodes.load_built_image(builder, name, node)
+            yield
+
+    @contextlib.contextmanager
     def namespace(self):
         """A new namespace that enforces Pod Security `restricted`, deleted after the block."""
         name = f"test-{uuid.uuid4().hex[:8]}"

@@ -1,6 +1,6 @@
 """Thin images: a config and a few links, over the host's own Python environment and /usr.
 
-runc.sh mounts those into every container, read-only and at their paths on the host. Only the
+runc.sh mounts those into their containers, read-only and at their paths on the host. Only the
 folders themselves are mounted, so a parent that is closed to other users does not matter.
 """
 

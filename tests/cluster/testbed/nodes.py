@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 
 from . import cgroups, client, credentials, daemons, images, network
@@ -33,7 +34,26 @@ def wait_until_ready():
 
 def load_image(image):
     for node in NODES:
-        _ctr(node, "images", "import", "--snapshotter=native", image.archive)
+        _ctr(node, "images", "import", f"--snapshotter={_snapshotter()}", image.archive)
+
+
+def load_built_image(builder, name, node):
+    """Through a pipe, since an archive would be one more copy of 10 GB."""
+    save = {
+        "buildah": ["buildah", "push", "--quiet", name, f"docker-archive:/dev/stdout:{name}"],
+        "docker": ["docker", "save", name],
+    }[builder]
+    load = [*_ctr_of(node), "images", "import", f"--snapshotter={_snapshotter()}", "-"]
+    pipeline = f"{shlex.join(save)} | {shlex.join(load)}"
+    run(["bash", "-o", "pipefail", "-c", pipeline], timeout=1800)
+
+
+def remove_image(name, node):
+    """Under all of its names: the runtime adds one, and keeps the layers while any is left."""
+    listing = [line.split() for line in _ctr(node, "images", "list").stdout.splitlines()]
+    digests = {digest for reference, _, digest, *_ in listing if reference == name}
+    if names := [reference for reference, _, digest, *_ in listing if digest in digests]:
+        _ctr(node, "images", "remove", "--sync", *names)
 
 
 def set_gpus(count):
@@ -87,8 +107,19 @@ def _takes_pods(node):
 
 
 def _ctr(node, *args):
+    return run([*_ctr_of(node), *args])
+
+
+def _ctr_of(node):
     socket = f"/proc/{daemons.pid_of(node.name)}/root/run/containerd/containerd.sock"
-    return run(["ctr", f"--address={socket}", "--namespace=k8s.io", "--connect-timeout=1s", *args])
+    return ["ctr", f"--address={socket}", "--namespace=k8s.io", "--connect-timeout=1s"]
+
+
+def _snapshotter():
+    """`native` works anywhere, but copies the image for each container: only thin ones bear it."""
+    file_system = run(["stat", "--file-system", "--format=%T", STATE]).stdout.strip()
+    has_overlay = "overlay" in Path("/proc/filesystems").read_text().split()
+    return "overlayfs" if has_overlay and file_system in ("btrfs", "ext2/ext3", "xfs") else "native"
 
 
 def _pod_network(node):
@@ -117,8 +148,7 @@ disable_hugetlb_controller = true
 restrict_oom_score_adj = true
 cni.bin_dir = "{CNI_PLUGINS}"
 cni.conf_dir = "{folder / "cni"}"
-# Copying costs nothing with images this thin, and unlike overlayfs it works on any file system.
-containerd.snapshotter = "native"
+containerd.snapshotter = "{_snapshotter()}"
 
 [{cri}.containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
