@@ -16,7 +16,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import yaml
 from huggingface_hub import hf_hub_download
 
 from benchmarks.divergence import (
@@ -28,7 +27,7 @@ from benchmarks.divergence import (
     split_rows,
 )
 from tests.support.decoding import decode
-from tests.support.jobs import run_command
+from tests.support.jobs import run_command, write_spec
 
 TARGETS = {"fp8-static": 0.0258, "int8-dynamic": 0.012, "int8-static": 0.05, "w4a16": 0.135}
 UV = Path(__file__).parents[1] / ".tools/uv/bin/uv"
@@ -37,9 +36,7 @@ UV = Path(__file__).parents[1] / ".tools/uv/bin/uv"
 def run_job(folder, name, **sections):
     model = Path(hf_hub_download(MODEL, "config.json")).parent  # As transformers has fetched it.
     spec = {"model": {"uri": str(model)}, "output": {"uri": name}, **sections}
-    job = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
-    (folder / "job.yaml").write_text(yaml.safe_dump(job))
-    run_command("run", "--overwrite", folder / "job.yaml")
+    run_command("run", "--overwrite", write_spec(folder / "job.yaml", spec))
     return folder / name
 
 

@@ -8,7 +8,6 @@ Usage: python -m benchmarks.merger
 import json
 import resource
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -25,6 +24,7 @@ from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, Moments
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
+from tests.support.jobs import QUANTCAL, write_spec
 
 LAYERS, EXPERTS, HEADS, HEAD_SIZE, TOP_K = 80, 192, 8, 128, 8
 HIDDEN, EXPERT_WIDTH, WEIGHT_BYTES = 4096, 1536, 590e9
@@ -51,9 +51,7 @@ def write_job(folder):
         "calibration": {"collect": "all", "kvCache": {"granularity": "per-head", "search": {}}},
         "output": {"uri": "out"},
     }
-    job = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
-    (folder / "job.json").write_text(json.dumps(job))
-    return folder / "job.json"
+    return write_spec(folder / "job.yaml", spec)
 
 
 def one_cache():
@@ -120,7 +118,7 @@ def main(folder):
         work.write_partial(unit, partial_result(unit, caches, random))
 
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "quantcal_worker", "merge", job], check=True)
+    subprocess.run([*QUANTCAL, "merge", job], check=True)
     seconds = time.perf_counter() - start
     # Linux starts a child's peak at its parent's size, so this can only overstate it.
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20

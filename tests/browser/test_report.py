@@ -10,8 +10,9 @@ from playwright.sync_api import Page
 from quantcal_api.spec import KvSearch
 from quantcal_worker.report.calibration import read_figures
 from quantcal_worker.report.page import render
-from tests.support import reports
-from tests.support.reports import MARKUP, model_statistics, write_calibration
+from tests.support import calibrations, reports
+from tests.support.calibrations import model_statistics, write_calibration
+from tests.support.reports import MARKUP
 
 
 def dense(folder):
@@ -25,14 +26,14 @@ def failed(folder):
 
 
 def hy3(folder):
-    figures = read_figures(reports.write_hy3(folder), KvSearch())
+    figures = read_figures(calibrations.write_hy3(folder), KvSearch())
     return reports.with_serving_and_draft(reports.passed(figures))
 
 
 def markup(folder):
     seen = [
         *model_statistics(2, 1, extra_module=MARKUP),
-        reports.cache(f"{MARKUP}.0.self_attn.attn.k_cache", [[1, 3]]),
+        calibrations.cache(f"{MARKUP}.0.self_attn.attn.k_cache", [[1, 3]]),
     ]
     stored = write_calibration(folder, seen, search=KvSearch())
     return reports.with_markup(reports.failed(read_figures(stored, KvSearch())))

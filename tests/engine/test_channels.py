@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from quantcal_worker.collect import torch_kernels, triton_kernels
 from quantcal_worker.planning.plan import Plan
-from tests.support import reference
-from tests.support.channels import stored_profiles
-from tests.support.kernel_cases import DTYPES, noise
+from tests.support.channels import assert_profile_agrees, stored_profiles
 from tests.support.models import EXPERTS, FAMILIES
 
 NOT_QUANTIZED = ("gate", "eh_proj", "kv_b_proj", "k_cache", "v_cache")
@@ -39,17 +36,4 @@ def test_channels_agree_with_transformers(output, seen_by_transformers, family):
             # What the experts take, each token once, is what their router takes.
             pieces = seen[site.replace(".experts.gate_up_proj", ".gate")]
             summed = sum(map(len, pieces[:samples]))
-            reference.assert_profile_agrees(profile, torch.cat(pieces), summed, tolerance=3e-4)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [1, 300])
-def test_tritons_peaks_are_pytorchs_and_keep_a_nan(dtype, width):
-    batches = [noise(n, width + 24, dtype=dtype, device="cpu")[:, 8:-16] for n in (261, 1)]
-    batches[0][260, 0] = torch.nan
-    expected = torch.cat(batches).float().abs().nan_to_num(torch.inf).amax(0)
-    for kernels in (triton_kernels, torch_kernels):
-        peaks = torch.zeros(width)
-        for values in batches:
-            kernels.observe_peaks(values, peaks)
-        assert torch.equal(peaks, expected)
+            assert_profile_agrees(profile, torch.cat(pieces), summed, tolerance=3e-4)

@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def verified(folder, output, model, rows):
     def run(family, quantization, edit=None, **verification):
         """Returns the report, and the error if there was one."""
@@ -62,9 +62,14 @@ def verified(folder, output, model, rows):
     return run
 
 
-def test_a_sound_checkpoint_is_measured_timed_and_published(verified):
+@pytest.fixture(scope="module")
+def sound(verified):
     serving = {"requests": 3, "concurrency": 2, "inputLength": 20, "outputLength": 4}
-    report, error = verified("qwen3", FP8, serving=serving)
+    return verified("qwen3", FP8, serving=serving)
+
+
+def test_a_sound_checkpoint_is_measured_timed_and_published(sound):
+    report, error = sound
     assert error is None
     assert 0.001 < report["kl"] < 0.03
     method = report["method"]
@@ -145,7 +150,7 @@ def test_experts_and_a_draft_are_measured_and_a_broken_draft_fails(verified):
 
 
 def test_a_checkpoint_is_verified_across_two_ray_nodes(
-    verified, tmp_path, output, model, rows, folder
+    sound, tmp_path, output, model, rows, folder
 ):
     job = write_job(
         tmp_path,
@@ -159,7 +164,7 @@ def test_a_checkpoint_is_verified_across_two_ray_nodes(
     split = json.loads(
         (run_on_ray(job, *["--num-cpus=1 --num-gpus=1"] * 2) / "report.json").read_text()
     )
-    whole, _ = verified("qwen3", FP8)
+    whole, _ = sound
     assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
     assert split["kl"] == pytest.approx(whole["kl"], rel=0.1)
     for ours, expected in zip(split["losses"], whole["losses"], strict=True):

@@ -65,7 +65,9 @@ def test_in_float32_ranges_and_counts_are_those_of_transformers(tmp_path, run, f
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_whole_job_in_bfloat16(tmp_path, run, family, quantization, arguments):
+def test_in_bfloat16_a_job_agrees_with_transformers_and_its_checkpoint_is_served(
+    tmp_path, run, family, quantization, arguments
+):
     model = write_tiny_model(tmp_path / "source", family)
     output = run(model, quantization=quantization)
     assert_close_to_transformers(output, model, typical=0.01)

@@ -112,5 +112,5 @@ def test_the_loaders_formula_finds_what_the_real_kernels_do(verified, served, fo
     ],
     ids=["fp8", "fp8-block", "slimquant", "w4a16", "marlin"],
 )
-def test_other_schemes_pass(verified, quantization, most, arguments):
+def test_each_other_scheme_passes_within_its_limit(verified, quantization, most, arguments):
     assert verified(quantization, maxKl=most, args=arguments)["passed"]

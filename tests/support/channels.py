@@ -1,4 +1,8 @@
-"""Makes channel statistics with no engine, and reads those of a run."""
+"""Makes channel statistics with no engine, reads those of a run, and checks either."""
+
+from functools import partial
+
+import torch
 
 from quantcal_api.spec import Storage
 from quantcal_worker.collect.channels import ChannelShare
@@ -34,3 +38,16 @@ def stored_profiles(output):
     file = ChannelFile(Folder.open(str(output / "calibration"), Storage()))
     sites = map(module_key, artifact(output, "manifest.json")["tokenCounts"])
     return {site: file.read(site) for site in sites if site in file}
+
+
+def assert_profile_agrees(profile, values, summed, tolerance=1e-4):
+    """`values` is [tokens, width]. The moments cover the first `summed` tokens."""
+    values, close = values.double(), partial(torch.testing.assert_close, check_dtype=False)
+    close(torch.tensor(profile.peaks), values.abs().amax(0), rtol=tolerance, atol=0)
+    assert profile.tokens.tolist() == [summed]
+    products = values[:summed].T @ values[:summed] / summed
+    close(torch.tensor(profile.energy), products.diag()[None], rtol=tolerance, atol=0)
+    blocks = torch.tensor(profile.blocks)
+    inside = torch.block_diag(*torch.ones_like(blocks))
+    error = (torch.block_diag(*blocks) - products * inside).abs()
+    assert (error <= tolerance * products.diag().outer(products.diag()).sqrt()).all()

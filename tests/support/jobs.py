@@ -34,10 +34,14 @@ def write_job(folder, model, rows, /, **sections):
     }
     for name, fields in sections.items():
         spec[name] = spec.get(name, {}) | fields
-    folder.mkdir(parents=True, exist_ok=True)
+    return write_spec(folder / "job.yaml", spec)
+
+
+def write_spec(path, spec):
+    path.parent.mkdir(parents=True, exist_ok=True)
     document = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
-    (folder / "job.yaml").write_text(yaml.safe_dump(document))
-    return folder / "job.yaml"
+    path.write_text(yaml.safe_dump(document))
+    return path
 
 
 def run_here(job):
@@ -63,6 +67,11 @@ def artifact(output, name):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def without_claim(folder):
+    """Its `contents` but for the claim, which names the job."""
+    return {name: data for name, data in contents(folder).items() if not name.startswith(".")}
 
 
 def run_on_ray(path, *nodes):

@@ -2,9 +2,10 @@
 
 import json
 import random
+from functools import lru_cache
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 HIDDEN, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, MLP_WIDTH, LAYERS = 128, 512, 4, 2, 32, 256, 2
 EXPERTS, TOP_K, EXPERT_WIDTH = 4, 2, 128
@@ -180,8 +181,7 @@ def write_tiny_model(folder, family, seed=0, edit=None, **settings):
         layer = layer | norm("input_layernorm", hidden) | norm("post_attention_layernorm", hidden)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
 
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {name: _weight(name, shape, generator) for name, shape in shapes.items()}
+    tensors = {name: each.clone() for name, each in _weights(tuple(shapes.items()), seed).items()}
     for name in tensors:  # An MTP layer's own embedding is a copy.
         if name.endswith(".embed_tokens.weight"):
             tensors[name] = tensors["model.embed_tokens.weight"].clone()
@@ -215,6 +215,12 @@ def _write_gemma3n(folder):
     return folder
 
 
+@lru_cache(maxsize=16)
+def _weights(shapes, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: _weight(name, shape, generator) for name, shape in shapes}
+
+
 def _weight(name, shape, generator):
     noise = torch.randn(shape, generator=generator)
     if name.endswith(".bias"):
@@ -225,6 +231,11 @@ def _weight(name, shape, generator):
         # Uneven norms make each module's range its own, so that a mix-up shows.
         return (1 + noise / 4).bfloat16()
     return (noise if "embed" in name else noise * shape[-1] ** -0.5).bfloat16()
+
+
+def written_tensors(folder):
+    files = folder.glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def token_rows(lengths, seed=0):

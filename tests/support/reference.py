@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from functools import partial
 
 import pytest
 import torch
@@ -161,16 +160,3 @@ def assert_ranges_agree(actual, expected, tolerance):
     for key, bounds in expected.items():
         for end in ("min", "max"):
             assert actual[key][end] == pytest.approx(bounds[end], rel=tolerance), (key, end)
-
-
-def assert_profile_agrees(profile, values, summed, tolerance=1e-4):
-    """`values` is [tokens, width]. The moments cover the first `summed` tokens."""
-    values, close = values.double(), partial(torch.testing.assert_close, check_dtype=False)
-    close(torch.tensor(profile.peaks), values.abs().amax(0), rtol=tolerance, atol=0)
-    assert profile.tokens.tolist() == [summed]
-    products = values[:summed].T @ values[:summed] / summed
-    close(torch.tensor(profile.energy), products.diag()[None], rtol=tolerance, atol=0)
-    blocks = torch.tensor(profile.blocks)
-    inside = torch.block_diag(*torch.ones_like(blocks))
-    error = (torch.block_diag(*blocks) - products * inside).abs()
-    assert (error <= tolerance * products.diag().outer(products.diag()).sqrt()).all()

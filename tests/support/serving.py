@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
 
 from quantcal_worker.engine import environment
+from tests.support.models import written_tensors
 
 WITH_DRAFT = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
@@ -46,11 +46,6 @@ def serve(folder, device, **arguments):
     finally:
         llm.llm_engine.engine_core.shutdown()
         gc.collect()
-
-
-def written_tensors(folder):
-    files = folder.glob("*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def loaded_scales(llm):

@@ -6,17 +6,13 @@ from datetime import timedelta
 import pytest
 
 from quantcal_operator.kube import KubeError
-from tests.unit.operator.world import RUNNING, World, condition, exited
+from tests.unit.operator.world import RUNNING, World, condition, exited, fault
 
 MORE_MEMORY = {"resources": {"limits": {"memory": "64Gi"}}}
 KILLED = exited(137, reason="OOMKilled")
 ON_A_DEAD_NODE = RUNNING | {
     "conditions": [condition("Ready", "False"), condition("ContainersReady")]
 }
-
-
-def fault(cause, code=1):
-    return exited(code, {"failure": {"cause": cause, "message": "in the worker's words"}})
 
 
 def restarted(after):
@@ -31,10 +27,6 @@ def calibrating(**spec):
     return world
 
 
-def counts(world, stage="calibrate"):
-    return world.stage(stage)["attempts"], world.stage(stage)["faults"]
-
-
 def test_faults_are_retried_after_10_20_and_40_seconds_and_then_fail_the_job():
     world = World().advance_to("merge")
 
@@ -46,7 +38,10 @@ def test_faults_are_retried_after_10_20_and_40_seconds_and_then_fail_the_job():
         world.wait(1)
     world.fail("merge", fault("StorageFault"))
 
-    assert (world.standing, counts(world, "merge")) == (("Failed", "StorageFault"), (4, 4))
+    assert (world.standing, world.attempts_and_faults("merge")) == (
+        ("Failed", "StorageFault"),
+        (4, 4),
+    )
 
 
 def test_no_gpu_is_held_while_a_fault_is_waited_out():
@@ -64,7 +59,7 @@ def test_what_a_retry_cannot_mend_is_not_retried_even_if_the_limit_is_raised(cau
     world.fail("calibrate", fault(cause, code=2))
     world.edit(backoffLimit=100)
 
-    assert (world.standing, counts(world)) == (("Failed", cause), (1, 1))
+    assert (world.standing, world.attempts_and_faults("calibrate")) == (("Failed", cause), (1, 1))
 
 
 def test_a_lost_worker_ends_nothing():
@@ -73,7 +68,10 @@ def test_a_lost_worker_ends_nothing():
     world.add_pod("ray", {"phase": "Pending"})
     world.wait(3600)
 
-    assert (world.standing, counts(world)) == (("Calibrating", "Running"), (1, 0))
+    assert (world.standing, world.attempts_and_faults("calibrate")) == (
+        ("Calibrating", "Running"),
+        (1, 0),
+    )
 
 
 def replace_head(world):
@@ -110,7 +108,7 @@ def test_preemption_starts_a_new_attempt_and_costs_no_retry(disturb):
     world.collect_garbage()
     world.wait(2)
     assert "ray" in world.children
-    assert counts(world) == (2, 0)
+    assert world.attempts_and_faults("calibrate") == (2, 0)
 
 
 def test_a_pod_that_a_dead_node_never_lets_go_does_not_block_the_next_attempt():
@@ -202,7 +200,10 @@ def test_an_edit_to_the_pods_replaces_those_that_wait_and_spares_those_that_work
 
     (group,) = waiting.children["ray"]["spec"]["workerGroupSpecs"]
     assert group["template"]["spec"]["nodeSelector"] == {"pool": "other"}
-    assert (counts(waiting), counts(working)) == ((2, 0), (1, 0))
+    assert (waiting.attempts_and_faults("calibrate"), working.attempts_and_faults("calibrate")) == (
+        (2, 0),
+        (1, 0),
+    )
 
 
 @pytest.mark.parametrize("queued", [False, True])
@@ -256,7 +257,10 @@ def test_a_cluster_that_its_queue_takes_back_keeps_its_place_and_gets_a_new_driv
     world.finish("ray")
 
     assert (world.writes.count("create ray"), world.writes.count("create calibrate")) == (1, 2)
-    assert (world.status["phase"], counts(world)) == ("Calibrating", (1, 0))
+    assert (world.status["phase"], world.attempts_and_faults("calibrate")) == (
+        "Calibrating",
+        (1, 0),
+    )
 
 
 def test_an_eviction_for_memory_is_a_fault_though_the_job_would_ignore_it():

@@ -7,9 +7,17 @@ from datetime import timedelta
 import pytest
 
 from quantcal_operator.kube import KubeError
-from tests.unit.operator.world import PLAN, RUNNING, World, condition, exited, short_name
+from tests.unit.operator.world import (
+    FP8,
+    PLAN,
+    RUNNING,
+    World,
+    condition,
+    exited,
+    fault,
+    short_name,
+)
 
-FAULT = exited(1, {"failure": {"cause": "WorkerFault", "message": "lost"}})
 STAGE_OF = {"ray": "calibrate", "vray": "verify"}
 
 
@@ -24,7 +32,7 @@ class Chaos(World):
             "parallelism": {"tensorParallel": 2, "gpusPerNode": 1},
         }
         extra = spanning if seed % 2 else {}
-        super().__init__(quantization={"scheme": "fp8-static"}, backoffLimit=2, **extra)
+        super().__init__(quantization=FP8, backoffLimit=2, **extra)
         self.random = random.Random(seed)
         self.faults = 0
 
@@ -80,7 +88,7 @@ class Chaos(World):
 
     def fault(self):
         self.faults += len(self.active_jobs())
-        self._end_jobs(FAULT, "FailureTarget")
+        self._end_jobs(fault("WorkerFault"), "FailureTarget")
 
     def lose_pod(self):
         if self.pods:

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from quantcal_operator.kube import KubeError
-from tests.unit.operator.world import OUTCOMES, PLAN, RUNNING, World, condition, exited
+from tests.unit.operator.world import FP8, OUTCOMES, PLAN, RUNNING, World, condition, exited
 
-FP8 = {"scheme": "fp8-static"}
 CHILDREN = ["prepare", "ray", "calibrate", "merge", "quantize", "verify"]
 
 
@@ -15,14 +14,10 @@ def holding(world):
     return {each["type"] for each in world.status["conditions"] if each["status"] == "True"}
 
 
-def child_writes(world):
-    return [write for write in world.writes if write != "status"]
-
-
 def test_stages_run_in_order_and_the_gpus_go_before_the_merger_comes():
     world = World(quantization=FP8).advance_to(None)
 
-    assert child_writes(world) == [
+    assert world.child_writes == [
         "create prepare",
         "create policy",
         "create ray",
@@ -60,7 +55,7 @@ def test_a_calibration_that_is_already_stored_starts_no_gpu_pod(monkeypatch):
     for child in ("prepare", "merge", "quantize", "verify"):
         world.finish(child)
 
-    assert child_writes(world) == [
+    assert world.child_writes == [
         "create prepare",
         "create merge",
         "create quantize",
@@ -78,7 +73,7 @@ def test_stored_statistics_go_from_prepare_straight_to_quantize(monkeypatch):
     for child in ("prepare", "quantize", "verify"):
         world.finish(child)
 
-    assert child_writes(world) == ["create prepare", "create quantize", "create verify"]
+    assert world.child_writes == ["create prepare", "create quantize", "create verify"]
     assert holding(world) == {"Ready"}
     assert world.status["outputs"] == {
         "calibration": earlier,
@@ -126,7 +121,7 @@ def test_a_crash_between_acting_and_writing_the_status_changes_nothing(child):
     world.collect_garbage()
 
     assert world.status == undisturbed.status
-    assert child_writes(world) == child_writes(undisturbed)
+    assert world.child_writes == undisturbed.child_writes
 
 
 def test_a_status_that_lost_a_race_is_decided_again_at_once():

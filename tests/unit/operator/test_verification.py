@@ -5,15 +5,13 @@ from dataclasses import replace
 import pytest
 
 from quantcal_api.progress import Progress
-from tests.unit.operator.world import ACCURACY, PLAN, RUNNING, World, condition, exited
+from tests.unit.operator.world import ACCURACY, FP8, PLAN, RUNNING, World, condition, exited, fault
 
-FP8 = {"scheme": "fp8-static"}
 ONE_HOST = {"dataParallel": 3, "tensorParallel": 4}
 TWO_HOSTS = {"dataParallel": 3, "tensorParallel": 16}
 UNPUBLISHED = {"calibration": "s3://artifacts/tiny/calibration"}
 REPORT = {"report": "s3://artifacts/tiny/report.html"}
 MODEL = {"model": "s3://artifacts/tiny/model"}
-FAULT = exited(1, {"failure": {"cause": "WorkerFault", "message": "lost"}})
 
 either_width = pytest.mark.parametrize("parallelism", [ONE_HOST, TWO_HOSTS], ids=["Job", "Ray"])
 
@@ -23,12 +21,8 @@ def verifying(parallelism=ONE_HOST, point="verify", **spec):
 
 
 def writes_after_quantize(world):
-    writes = [write for write in world.writes if write != "status"]
+    writes = world.child_writes
     return writes[writes.index("create quantize") + 1 :]
-
-
-def counts(world):
-    return world.stage("verify")["attempts"], world.stage("verify")["faults"]
 
 
 def container(world):
@@ -131,12 +125,15 @@ def test_a_rejection_is_final_whatever_is_edited_and_leaves_a_report(parallelism
 @pytest.mark.parametrize(("parallelism", "first"), [(ONE_HOST, "verify"), (TWO_HOSTS, "vray")])
 def test_a_fault_is_retried_and_promises_no_report(parallelism, first):
     world = verifying(parallelism, backoffLimit=0)
-    world.fail("verify", FAULT)
+    world.fail("verify", fault("WorkerFault"))
     assert (world.standing, world.status["outputs"]) == (("Failed", "WorkerFault"), UNPUBLISHED)
 
     world.edit(backoffLimit=1)
 
-    assert (world.standing, counts(world)) == (("Verifying", "Starting"), (2, 1))
+    assert (world.standing, world.attempts_and_faults("verify")) == (
+        ("Verifying", "Starting"),
+        (2, 1),
+    )
     assert world.children[first]["metadata"]["name"].endswith("-2")
 
 
@@ -158,7 +155,7 @@ def test_the_loss_of_the_head_costs_no_retry():
 
     world.collect_garbage()
     world.wait(2)
-    assert ("vray" in world.children, counts(world)) == (True, (2, 0))
+    assert ("vray" in world.children, world.attempts_and_faults("verify")) == (True, (2, 0))
 
 
 @pytest.mark.parametrize(("parallelism", "first"), [(ONE_HOST, "verify"), (TWO_HOSTS, "vray")])

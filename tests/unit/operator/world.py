@@ -3,7 +3,6 @@
 The tests play every other part: the Job controller, the scheduler, the kubelet and KubeRay.
 """
 
-import copy
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -30,6 +29,7 @@ PLAN = {
     "checkpointBytes": 2**29,
     "measured": False,
 }
+FP8 = {"scheme": "fp8-static"}
 ACCURACY = {"kl": 0.02, "perplexity": 10.1, "basePerplexity": 10.0, "top1Agreement": 0.97}
 OUTCOMES = {"prepare": {"plan": PLAN}, "verify": {"accuracy": ACCURACY}}
 CLUSTERS = ("ray", "vray")
@@ -51,12 +51,20 @@ def exited(code, outcome=None, reason="Error"):
     }
 
 
+def fault(cause, code=1):
+    return exited(code, {"failure": {"cause": cause, "message": "in the worker's words"}})
+
+
 RUNNING = {"phase": "Running", "podIP": "10.0.0.1", "conditions": [condition("Ready")]}
 
 
 def short_name(name):
     """`tiny-1234abcd-merge-2` is `merge`."""
     return name.split("-")[2]
+
+
+def through_json(value):
+    return json.loads(json.dumps(value))
 
 
 class World:
@@ -112,8 +120,15 @@ class World:
         workloads = (each for each in self.objects.values() if each["kind"] != "NetworkPolicy")
         return {short_name(each["metadata"]["name"]): each for each in workloads}
 
+    @property
+    def child_writes(self):
+        return [write for write in self.writes if write != "status"]
+
     def stage(self, name):
         return next(stage for stage in self.status["stages"] if stage["name"] == name)
+
+    def attempts_and_faults(self, stage):
+        return self.stage(stage)["attempts"], self.stage(stage)["faults"]
 
     def pods_of(self, role):
         return [pod for pod in self.pods if pod["metadata"]["labels"]["quantcal.dev/role"] == role]
@@ -126,7 +141,7 @@ class World:
         else:
             owner = self.children[child]
             (group,) = owner["spec"].get("workerGroupSpecs", [owner["spec"]])
-        template = copy.deepcopy(group["template"])
+        template = through_json(group["template"])
         self._pods_made += 1
         metadata = template["metadata"] | {
             "name": f"{child}-{self._pods_made}",
@@ -158,8 +173,8 @@ class World:
         self.run_pass()
         return pod
 
-    def set_status(self, child, *conditions, **fields):
-        self.children[child]["status"] = {"conditions": list(conditions), **fields}
+    def set_status(self, child, *conditions):
+        self.children[child]["status"] = {"conditions": list(conditions)}
         self.run_pass()
 
     def collect_garbage(self):
@@ -198,7 +213,7 @@ class World:
     # The interface of quantcal_operator.kube.Kube.
 
     def get(self, kind, namespace, name):
-        return copy.deepcopy(self.job)
+        return through_json(self.job)
 
     def find(self, kind, namespace, label, value):
         children = [child for child in self.objects.values() if child["kind"] == kind]
@@ -218,7 +233,7 @@ class World:
         name = manifest["metadata"]["name"]
         if name in self.objects:
             raise KubeError(409, "already exists")
-        self.objects[name] = json.loads(json.dumps(manifest))
+        self.objects[name] = through_json(manifest)
         self.objects[name]["metadata"]["creationTimestamp"] = self.now.isoformat()
         self.writes.append(f"create {'policy' if kind == 'NetworkPolicy' else short_name(name)}")
 
@@ -231,5 +246,5 @@ class World:
     def replace_status(self, manifest):
         if error := self.errors.get("status"):
             raise error
-        self.job["status"] = json.loads(json.dumps(manifest["status"]))
+        self.job["status"] = through_json(manifest["status"])
         self.writes.append("status")

@@ -17,8 +17,7 @@ from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.checks import check_unit
 from quantcal_worker.statistics.observation import Kind, Observation, Site, merge
 from quantcal_worker.storage import Folder
-from tests.support import reference
-from tests.support.channels import observation_of
+from tests.support.channels import assert_profile_agrees, observation_of
 
 LINEAR = "model.layers.0.mlp.down_proj"
 GATE_UP, DOWN = (f"model.layers.0.mlp.experts.{name}_proj" for name in ("gate_up", "down"))
@@ -57,7 +56,7 @@ def test_peaks_cover_every_unit_and_moments_the_first(stored, dtype, width, bloc
     }
     # Each of the 16 sums rounds the correlations by up to half a step.
     summed = sum(map(len, units[:16]))
-    reference.assert_profile_agrees(profile, torch.cat(units), summed, tolerance=16 * 2**-16)
+    assert_profile_agrees(profile, torch.cat(units), summed, tolerance=16 * 2**-16)
 
 
 def test_the_ranks_columns_are_joined_and_no_block_crosses_a_shard(stored):
@@ -75,13 +74,13 @@ def test_the_ranks_columns_are_joined_and_no_block_crosses_a_shard(stored):
     )
     profile = stored(*units).read(LINEAR)
     assert profile.blocks.shape == (3, 64, 64)
-    reference.assert_profile_agrees(profile, torch.cat([first, second]), 50)
+    assert_profile_agrees(profile, torch.cat([first, second]), 50)
 
 
 def test_the_experts_first_input_counts_each_token_once(stored):
     values, ids = inputs(40, 64), torch.tensor([[0, 2], [1, 2]]).repeat(20, 1)
     profile = stored(observation_of(GATE_UP, values, ids, 4)).read(GATE_UP)
-    reference.assert_profile_agrees(profile, values, 40)
+    assert_profile_agrees(profile, values, 40)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-2)])
@@ -110,7 +109,7 @@ def test_a_held_tensor_gives_its_channels_and_not_its_extremes(stored):
     collector.begin(histograms=False, moments=True)
     collector.hold(values)
     collector.see_rows(LINEAR, values)
-    reference.assert_profile_agrees(stored(collector.read()[LINEAR]).read(LINEAR), values, 30)
+    assert_profile_agrees(stored(collector.read()[LINEAR]).read(LINEAR), values, 30)
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
@@ -138,8 +137,8 @@ def test_a_drafts_site_is_read_by_its_name_in_the_checkpoint_and_never_hides_the
         observation_of(f"mtp/{LINEAR}", draft),
         observation_of("mtp/model.layers.2.mtp_block.mlp.down_proj", draft),
     )
-    reference.assert_profile_agrees(file.read(LINEAR), main, 9)
-    reference.assert_profile_agrees(file.read("model.layers.2.mlp.down_proj"), draft, 9)
+    assert_profile_agrees(file.read(LINEAR), main, 9)
+    assert_profile_agrees(file.read("model.layers.2.mlp.down_proj"), draft, 9)
 
 
 def test_the_reader_is_empty_without_the_file_or_the_statistics(tmp_path, stored):

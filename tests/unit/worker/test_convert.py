@@ -136,7 +136,7 @@ STATIC = {"k": "static", "v": "static"}
         ),
     ],
 )
-def test_kv_scales(converted, keys, kv_cache):
+def test_the_kv_keys_decide_which_scales_are_written(converted, keys, kv_cache):
     assert converted(BOTH_STAGES | keys)["quantization"].get("kvCache") == kv_cache
 
 

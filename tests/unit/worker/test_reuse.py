@@ -7,14 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 
 from benchmarks.angelslim_peer import empty_stats, hooks
-from tests.support.jobs import contents
-from tests.support.models import EXPERTS, HEAD_SIZE, KV_HEADS, LAYERS, write_tiny_model
+from tests.support.jobs import contents, without_claim, write_spec
+from tests.support.models import (
+    EXPERTS,
+    HEAD_SIZE,
+    KV_HEADS,
+    LAYERS,
+    write_tiny_model,
+    written_tensors,
+)
+from tests.unit.worker.checkpoint.written import PLAIN
 from tests.unit.worker.stored import prepare_and_merge
 
-PLAIN = {"smoothing": False, "clipping": False, "errorFeedback": False}
 FP8 = {"scheme": "fp8-static"} | PLAIN
 WITH_KV = FP8 | {"kvCache": {}}
 RANGE = {"min": -1, "max": 2}
@@ -38,9 +44,7 @@ def reusing(tmp_path, model):
             "verification": {"enabled": False},
             "output": {"uri": "new"},
         }
-        document = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob"}
-        (tmp_path / "new.yaml").write_text(yaml.safe_dump(document | {"spec": spec | sections}))
-        return tmp_path / "new.yaml"
+        return write_spec(tmp_path / "new.yaml", spec | sections)
 
     return write
 
@@ -101,15 +105,6 @@ def without(part):
     return lambda entries: {key: value for key, value in entries.items() if part not in key}
 
 
-def tensors_in(folder):
-    files = folder.glob("*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
-
-
-def checkpoint(folder):
-    return {name: data for name, data in contents(folder).items() if not name.startswith(".")}
-
-
 def test_a_copy_of_the_model_gets_the_first_job_s_checkpoint(
     earlier, reusing, quantcal, model, tmp_path
 ):
@@ -119,7 +114,7 @@ def test_a_copy_of_the_model_gets_the_first_job_s_checkpoint(
 
     result = quantcal("run", reusing("out/calibration", copy))
     assert result.exit_code == 0, result.stderr
-    assert checkpoint(tmp_path / "new/model") == checkpoint(tmp_path / "out/model")
+    assert without_claim(tmp_path / "new/model") == without_claim(tmp_path / "out/model")
     assert contents(earlier) == before
     written = sorted(path.name for path in (tmp_path / "new").iterdir())
     assert written == ["model", "report.html", "report.json", "work"]
@@ -132,7 +127,7 @@ def test_a_job_that_collected_all_serves_another_scheme(job, reusing, quantcal):
     assert (result.exit_code, "channel statistics" in result.stderr) == (0, False)
 
 
-def test_a_job_that_collected_only_ranges_does_not(earlier, reusing, refusal):
+def test_a_job_that_collected_only_ranges_cannot_serve_four_bit_weights(earlier, reusing, refusal):
     assert "no channel statistics" in refusal(reusing(earlier, quantization={"scheme": "w4a16"}))
 
 
@@ -148,7 +143,9 @@ def test_an_mtp_layer_is_quantized_only_if_it_has_ranges(reusing, quantcal, tmp_
         (folder / file).write_text(json.dumps({f"model.layers.{key}": RANGE for key in keys}))
         result = quantcal("run", "--overwrite", reusing(folder, model, quantization=FP8))
         assert result.exit_code == 0, result.stderr
-        return tensors_in(tmp_path / "new/model")["model.layers.2.self_attn.o_proj.weight"].dtype
+        return written_tensors(tmp_path / "new/model")[
+            "model.layers.2.self_attn.o_proj.weight"
+        ].dtype
 
     assert draft_type("activation_stats.json", main + [f"1.{n}" for n in sparse]) == torch.bfloat16
     draft = [f"2.mtp_block.{name}" for name in sparse]
@@ -165,7 +162,7 @@ def test_the_stages_run_one_by_one(earlier, reusing, quantcal, refusal, tmp_path
     assert not (tmp_path / "new/calibration").exists()
 
 
-def test_plan_shows_the_checkpoint_and_no_work_for_a_gpu(earlier, reusing, quantcal, model):
+def test_plan_shows_the_checkpoint_and_no_work_for_a_gpu(earlier, reusing, quantcal):
     facts = json.loads(quantcal("plan", "--json", reusing(earlier)).stdout)
 
     assert (facts["units"], facts["calibrated"]) == (0, True)
@@ -240,7 +237,7 @@ def test_angelslim_s_config_and_statistics_give_its_checkpoint(theirs, moe, quan
     assert result.exit_code == 0, result.stderr
     assert "the weights cannot be checked" in result.stderr
     assert f"no token reached {LAYERS} of the experts" in result.stderr
-    tensors = tensors_in(tmp_path / "fp8")
+    tensors = written_tensors(tmp_path / "fp8")
     for name, scale in {
         "self_attn.q_proj.input_scale": 2,
         "self_attn.k_cache.scale": 2,

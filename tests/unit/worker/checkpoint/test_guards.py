@@ -13,7 +13,7 @@ from quantcal_worker.storage import Folder
 from tests.support.models import write_tiny_model
 from tests.unit.worker.stored import prepare_and_merge
 
-PLAIN = {"scheme": "fp8-dynamic", "errorFeedback": False}
+FP8 = {"scheme": "fp8-dynamic", "errorFeedback": False}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_source_that_is_quantized_under_text_config_is_refused(quantcal, job, 
     nested = config | {"quantization_config": {"quant_method": "compressed-tensors"}}
     (model / "config.json").write_text(json.dumps(config | {"text_config": nested}))
 
-    result = quantcal("plan", job(quantization=PLAIN))
+    result = quantcal("plan", job(quantization=FP8))
 
     assert (result.exit_code, "quantized already" in result.stderr) == (2, True)
 
@@ -43,7 +43,7 @@ def test_a_source_that_is_quantized_under_text_config_is_refused(quantcal, job, 
 def test_a_source_that_is_replaced_while_it_is_read_is_not_published(
     job, model, tmp_path, monkeypatch
 ):
-    spec, write_shards = prepare_and_merge(job(quantization=PLAIN)), Writer.write_shards
+    spec, write_shards = prepare_and_merge(job(quantization=FP8)), Writer.write_shards
 
     def then_replace(*arguments):
         yield from write_shards(*arguments)
@@ -59,7 +59,7 @@ def test_a_source_that_is_replaced_while_it_is_read_is_not_published(
 def test_a_shard_that_lands_as_another_job_takes_over_is_not_left_for_it(
     job, tmp_path, monkeypatch
 ):
-    old, write_stream = prepare_and_merge(job(quantization=PLAIN)), Folder.write_stream
+    old, write_stream = prepare_and_merge(job(quantization=FP8)), Folder.write_stream
     other = old.quantization.changed(ignore=["down_proj"])
 
     def overtaken(folder, name, content):

@@ -1,18 +1,14 @@
-"""Seeded properties of packing, scaling, error feedback and the safetensors stream."""
+"""Seeded properties of packing, scaling and error feedback."""
 
-import json
 import random
 
 import pytest
 import torch
-from safetensors.torch import load
 
 from quantcal_worker.checkpoint.formats import compressed_tensors, slimquant
-from quantcal_worker.checkpoint.inventory import DTYPES
 from quantcal_worker.checkpoint.methods import Number, Weights
 from quantcal_worker.checkpoint.numerics import feedback, scaling
-from quantcal_worker.checkpoint.stream import Entry, as_safetensors
-from tests.support.decoding import unpack_slimquant
+from tests.support.decoding.slimquant import unpack_slimquant
 from tests.unit.worker.stored import inputs_of
 
 CPU = torch.device("cpu")
@@ -105,39 +101,3 @@ def test_silent_or_unrelated_channels_are_rounded_to_the_nearest(products):
     weights, scales = torch.randn(5, 16, generator=seeded(0)[1]), torch.full((5, 1), 0.05)
     actual = feedback.Feedback.plan(products, CPU).round(weights, scales, Number.INT8)
     assert torch.equal(actual, (weights / scales).round())
-
-
-def test_a_stream_of_any_types_and_shapes_is_an_aligned_safetensors_file():
-    for choose, generator in map(seeded, range(40)):
-        tensors, pieces = {}, []
-        for name in map("é{}".format, range(choose.randint(1, 8))):
-            shape = [choose.choice([0, 1, 1, 3, 5, 8]) for _ in range(choose.randint(0, 3))]
-            values = torch.randint(0, 9, shape, generator=generator)
-            tensors[name] = values = values.to(choose.choice(list(DTYPES.values())))
-            pieces += [(name, rows) for rows in (values.split(2) if shape else [values])]
-        entries = {name: Entry(each.dtype, tuple(each.shape)) for name, each in tensors.items()}
-        content = b"".join(as_safetensors(entries, pieces))
-
-        found, start = load(content), 8 + int.from_bytes(content[:8], "little")
-        header = json.loads(content[8:start])
-        assert found.keys() == tensors.keys()
-        for name, each in tensors.items():
-            assert found[name].dtype == each.dtype
-            assert torch.equal(found[name].double(), each.double())
-            assert (start + header[name]["data_offsets"][0]) % each.dtype.itemsize == 0
-
-
-@pytest.mark.parametrize(
-    "pieces",
-    [
-        [("a", torch.ones(2))],
-        [("a", torch.ones(2)), ("b", torch.ones(1))],
-        [("a", torch.ones(3)), ("b", torch.ones(1))],
-        [("b", torch.ones(2)), ("a", torch.ones(2))],
-        [("a", torch.ones(2).int()), ("b", torch.ones(2))],
-        [("a", torch.ones(2)), ("b", torch.ones(2)), ("c", torch.ones(2))],
-    ],
-)
-def test_a_stream_that_differs_from_its_header_fails(pieces):
-    with pytest.raises(RuntimeError):
-        list(as_safetensors(dict.fromkeys("ab", Entry(torch.float32, (2,))), pieces))

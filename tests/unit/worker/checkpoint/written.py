@@ -8,9 +8,8 @@ from pathlib import Path
 from quantcal_api.schemes import FORMATS_OF
 from quantcal_worker.stages.quantize import quantize
 from tests.support.decoding import decode
-from tests.support.jobs import contents, write_job
-from tests.support.models import write_token_rows
-from tests.support.serving import written_tensors
+from tests.support.jobs import without_claim, write_job
+from tests.support.models import write_token_rows, written_tensors
 from tests.unit.worker.stored import prepare_and_merge
 
 PAIRS = [(scheme, form) for scheme, forms in FORMATS_OF.items() for form in forms]
@@ -37,8 +36,7 @@ class Written:
 
     @property
     def files(self):
-        """Without the claim, which names the job."""
-        return {name: data for name, data in contents(self.folder).items() if name[0] != "."}
+        return without_claim(self.folder)
 
     def document(self, name="config.json"):
         return json.loads((self.folder / name).read_text())

@@ -10,7 +10,7 @@ from quantcal_api.spec import KvSearch
 from quantcal_worker.report.calibration import read_figures
 from quantcal_worker.statistics.channels import Channels
 from quantcal_worker.storage import Folder
-from tests.support.reports import cache, experts, linear, write_calibration, write_folder
+from tests.support.calibrations import cache, experts, linear, write_calibration, write_folder
 from tests.support.search import search_errors
 
 KEYS = "model.layers.0.self_attn.attn.k_cache"

@@ -8,7 +8,7 @@ from quantcal_api.spec import KvSearch
 from quantcal_worker.report.calibration import read_figures
 from quantcal_worker.report.contents import Advice, BlockLoss
 from quantcal_worker.report.page import render
-from tests.support import reports
+from tests.support import calibrations, reports
 
 
 def words(page):
@@ -71,11 +71,11 @@ def test_the_ignore_snippet_parses_back_to_the_same_rules():
 @pytest.mark.parametrize("search", [None, KvSearch(min_multiplier=1, steps=1)])
 def test_the_sections_come_in_order_even_when_every_figure_is_zero(tmp_path, search):
     seen = [
-        reports.linear("model.layers.0.mlp.gate", 0, 0),
-        reports.experts("model.layers.0.mlp.experts.down_proj", [1], peak=0),
-        reports.cache("model.layers.0.self_attn.attn.k_cache", [[448]]),
+        calibrations.linear("model.layers.0.mlp.gate", 0, 0),
+        calibrations.experts("model.layers.0.mlp.experts.down_proj", [1], peak=0),
+        calibrations.cache("model.layers.0.self_attn.attn.k_cache", [[448]]),
     ]
-    figures = read_figures(reports.write_calibration(tmp_path, seen, search=search), search)
+    figures = read_figures(calibrations.write_calibration(tmp_path, seen, search=search), search)
     losses = [BlockLoss(name="model.layers.0.mlp", share=0)]
     report = reports.failed(figures, kl=0, source_bytes=0, losses=losses)
 

@@ -55,7 +55,7 @@ def rejection(written, quantcal):
     ],
     ids=["input x10", "key x10", "KV renamed", "no input scale", "no expert", "no MTP layer"],
 )
-def test_each_fails_with_its_own_reason(written, rejection, edit, cause, words):
+def test_each_broken_checkpoint_fails_with_its_own_reason(written, rejection, edit, cause, words):
     breaking.edit_tensors(written / "out/model", edit)
     found, message = rejection()
     assert found == cause

@@ -173,7 +173,7 @@ def test_an_edited_config_is_not_called_passed(run, tmp_path):
     assert (run("--overwrite")[0].exit_code, config.read_text()) == (0, verified)
 
 
-def test_a_fault_is_no_verdict(job, run, quantcal, engines, tmp_path):
+def test_a_fault_is_no_verdict(run, quantcal, engines, tmp_path):
     engines.raises = StageError(Cause.WORKER_FAULT, "a GPU fell off the bus")
     assert quantcal("verify", tmp_path / "job.yaml").exit_code == 1
     assert not (tmp_path / "out/report.json").exists()

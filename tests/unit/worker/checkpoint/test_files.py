@@ -1,3 +1,5 @@
+"""The files of a checkpoint, read with no decoder."""
+
 import json
 import shutil
 
@@ -8,8 +10,7 @@ from safetensors.torch import load_file
 from quantcal_worker.checkpoint import layout
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import contents
-from tests.support.models import write_tiny_model
-from tests.support.serving import written_tensors
+from tests.support.models import write_tiny_model, written_tensors
 from tests.unit.worker.stored import prepare_and_merge
 
 FP8 = {"scheme": "fp8-static", "kvCache": {}, "errorFeedback": False}

@@ -1,0 +1,102 @@
+"""compressed-tensors, by that library's own config, matching and unpacking."""
+
+from functools import partial
+
+import torch
+
+from tests.support.decoding.checkpoint import block_counts
+from tests.support.decoding.inputs import (
+    FP8,
+    as_fp8,
+    as_int8,
+    fp8_by_group,
+    fp8_by_token,
+    int8_by_token,
+)
+from tests.support.decoding.names import EXPERT, on_expert_zero
+
+
+def read(checkpoint, quantization):
+    # It imports transformers, which takes seconds.
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import match_name
+
+    config = QuantizationConfig.model_validate(quantization)
+    assert config.quantization_status == "compressed"
+    for module in checkpoint.linears:
+        name = on_expert_zero(module)
+        if any(match_name(name, rule) for rule in config.ignore or ()):
+            continue
+        groups = [
+            group
+            for group in config.config_groups.values()
+            if any(target == "Linear" or match_name(name, target) for target in group.targets)
+        ]
+        assert groups, f"{module} is neither a target nor ignored"
+        # A target that names the module wins over its class.
+        group = min(groups, key=lambda group: "Linear" in group.targets)
+        _compressed_module(checkpoint, module, group, group.format or config.format)
+    if kv := config.kv_cache_scheme:
+        assert (kv.num_bits, kv.type, kv.symmetric, kv.dynamic) == (8, "float", True, False)
+        heads = checkpoint.config["num_key_value_heads"]
+        shapes = {"tensor": [(1,)], "attn_head": [(heads,), (heads, 1, 1)]}[kv.strategy]
+        checkpoint.kv_scales((".self_attn.k_scale", ".self_attn.v_scale"), *shapes)
+        assert checkpoint.decoded.kv_scales, "the KV scales would silently be 1"
+
+
+def _compressed_module(checkpoint, module, group, form):
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    weights, inputs = group.weights, group.input_activations
+    assert weights.symmetric
+    assert not weights.dynamic
+    kinds = {"float-quantized": "float8", "int-quantized": "int8", "pack-quantized": "int4"}
+    assert f"{weights.type}{weights.num_bits}" == kinds[form]
+    if form == "pack-quantized":
+        rows, columns = checkpoint.take(f"{module}.weight_shape", torch.int64, (2,)).tolist()
+        packed = checkpoint.take(f"{module}.weight_packed", torch.int32, (rows, -(-columns // 8)))
+        codes = unpack_from_int32(packed, 4, torch.Size((rows, columns)))
+        assert f"{module}.weight" not in checkpoint.left
+    else:
+        codes = checkpoint.take(f"{module}.weight", FP8 if weights.type == "float" else torch.int8)
+        rows, columns = codes.shape
+
+    if weights.strategy == "tensor":
+        tile, shape = (rows, columns), (1,)
+    elif weights.strategy == "channel":
+        tile, shape = (1, columns), (rows, 1)
+    elif weights.strategy == "group":
+        assert columns % weights.group_size == 0, f"the group does not divide {module}"
+        tile, shape = (1, weights.group_size), (rows, columns // weights.group_size)
+    else:
+        assert (weights.strategy, weights.block_structure) == ("block", [128, 128])
+        tile, shape = (128, 128), block_counts(codes.shape)
+    dtype = checkpoint.dtype if weights.num_bits == 4 else torch.float32
+    scale = checkpoint.scale(f"{module}.weight_scale", shape, dtype=dtype)
+
+    if inputs and EXPERT.fullmatch(module) and weights.num_bits == 8:
+        served = {("float", "tensor", False), ("float", "channel", True), ("float", "block", True)}
+        served.add(("int", "channel", True))
+        assert (weights.type, weights.strategy, inputs.dynamic) in served, f"{module} cannot load"
+    checkpoint.restore(module, codes, scale, tile, _compressed_inputs(checkpoint, module, inputs))
+
+
+def _compressed_inputs(checkpoint, module, inputs):
+    if inputs is None:
+        return None
+    assert inputs.num_bits == 8
+    if inputs.dynamic:
+        assert inputs.symmetric
+        return {
+            ("float", "token", None): fp8_by_token,
+            ("float", "group", 128): fp8_by_group,
+            ("int", "token", None): int8_by_token,
+        }[inputs.type, inputs.strategy, inputs.group_size]
+    assert inputs.strategy == "tensor"
+    scale = checkpoint.input_scale(module, (1,))
+    if inputs.type == "float":
+        return partial(as_fp8, scale=scale)
+    if inputs.symmetric:
+        return partial(as_int8, scale=scale)
+    offset = checkpoint.take(f"{module}.input_zero_point", torch.int8, (1,))
+    return partial(as_int8, scale=scale, offset=offset.float())
