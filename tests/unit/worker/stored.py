@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -30,9 +31,7 @@ def prepare_and_merge(job, cache_peaks=None):
     for unit in plan.units:
         statistics = {name: _range(name, unit, cache_peaks) for name in plan.needed_sites}
         for name, (width, experts) in widths.items():
-            ids = torch.arange(unit.tokens) % experts if experts else None
-            values = inputs_of(name, unit.tokens, width, unit.index)
-            seen = observation_of(name, values, ids, experts, moments=unit.moments)
+            seen = _observed(name, width, experts, unit.tokens, unit.index, unit.moments)
             statistics[name] = (
                 seen if plan.engine.observe_channels else replace(seen, channels=None)
             )
@@ -71,6 +70,13 @@ def input_widths(source):
             experts = modules.expert_number(module) + 1 if modules.experts_of(module) else 0
             widths[site] = width, max(experts, widths.get(site, (0, 0))[1])
     return widths
+
+
+@cache
+def _observed(site, width, experts, tokens, seed, moments):
+    """Hundreds of tests ask for the same few."""
+    ids = torch.arange(tokens) % experts if experts else None
+    return observation_of(site, inputs_of(site, tokens, width, seed), ids, experts, moments=moments)
 
 
 def _range(name, unit, cache_peaks):

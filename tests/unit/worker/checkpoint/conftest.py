@@ -1,7 +1,6 @@
 from functools import cache
 
 import pytest
-import torch
 
 from tests.support.models import write_tiny_model
 from tests.unit.worker.checkpoint.written import Written, write_checkpoint
@@ -12,15 +11,6 @@ MODELS = {
     "moe": ("hy3", {"num_key_value_heads": 4}),
     "wide moe": ("hy3", {"hidden_size": 256, "moe_intermediate_size": 256}),
 }
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _one_thread():
-    """On tensors this small, more would only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
