@@ -141,7 +141,9 @@ spec:
                 description: The prompts to calibrate on. Required, unless there is calibration.from.
                 properties:
                   uri:
-                    description: A JSON Lines file whose rows hold `text`, `messages` or `input_ids`.
+                    description: 'A file, a folder, a glob, or hf://datasets/ORG/NAME[@REVISION][/PATH]. It holds JSON Lines,
+
+                      a JSON array, Parquet, CSV or plain text.'
                     maxLength: 2048
                     minLength: 1
                     type: string
@@ -151,16 +153,38 @@ spec:
                     minimum: 1
                     type: integer
                     default: 512
-                  seed:
-                    maximum: 2147483647
-                    minimum: 0
-                    type: integer
-                    description: Draw the rows at random, repeatably.
                   maxLength:
                     maximum: 16777216
                     minimum: 1
                     type: integer
                     description: Longer rows are cut to this many tokens. By default 16384, or the model's limit if lower.
+                  seed:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: Draw the rows of `uri` at random, repeatably.
+                  format:
+                    enum:
+                    - json
+                    - jsonl
+                    - parquet
+                    - csv
+                    - tsv
+                    - text
+                    type: string
+                    description: How the files are read. By default their names and first bytes tell.
+                  column:
+                    maxLength: 255
+                    minLength: 1
+                    type: string
+                    description: 'The field that holds each row''s text, messages or token ids. By default the row''s form
+                      is
+
+                      told from its fields.'
+                  skipBadRows:
+                    description: Count bad rows and take later ones in their place. Without this the first fails the job.
+                    type: boolean
+                    default: false
               parallelism:
                 type: object
                 x-kubernetes-validations:
@@ -476,6 +500,7 @@ spec:
                   enabled: true
                   dataset:
                     samples: 32
+                    skipBadRows: false
                   maxPerplexityIncrease: 0.5
                 properties:
                   enabled:
@@ -490,12 +515,15 @@ spec:
                   dataset:
                     type: object
                     x-kubernetes-validations:
+                    - message: format and column need a uri
+                      rule: has(self.uri) || !(has(self.format) || has(self.column))
                     - message: 'uri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod,
                         and vanish with it'
                       rule: '!has(self.uri) || (self.uri.matches(''^[a-z0-9]+://[^/.]'') && !self.uri.startsWith(''file:''))'
                     description: The rows to measure on.
                     default:
                       samples: 32
+                      skipBadRows: false
                     properties:
                       uri:
                         maxLength: 2048
@@ -508,16 +536,38 @@ spec:
                         minimum: 1
                         type: integer
                         default: 32
-                      seed:
-                        maximum: 2147483647
-                        minimum: 0
-                        type: integer
-                        description: Draw the rows of `uri` at random, repeatably.
                       maxLength:
                         maximum: 131072
                         minimum: 3
                         type: integer
                         description: Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower.
+                      seed:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: Draw the rows of `uri` at random, repeatably.
+                      format:
+                        enum:
+                        - json
+                        - jsonl
+                        - parquet
+                        - csv
+                        - tsv
+                        - text
+                        type: string
+                        description: How the files are read. By default their names and first bytes tell.
+                      column:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        description: 'The field that holds each row''s text, messages or token ids. By default the row''s
+                          form is
+
+                          told from its fields.'
+                      skipBadRows:
+                        description: Count bad rows and take later ones in their place. Without this the first fails the job.
+                        type: boolean
+                        default: false
                   maxKl:
                     minimum: 0
                     type: number
@@ -2154,6 +2204,10 @@ spec:
                   tokens:
                     description: Tokens in those rows.
                     type: integer
+                  skippedRows:
+                    description: Bad rows that dataset.skipBadRows passed over.
+                    type: integer
+                    default: 0
                   units:
                     description: Pieces of work, each stored when it is done.
                     type: integer

@@ -65,6 +65,8 @@ class PlanSummary(ApiModel):
     """Rows to calibrate on."""
     tokens: int
     """Tokens in those rows."""
+    skipped_rows: int = 0
+    """Bad rows that dataset.skipBadRows passed over."""
     units: int
     """Pieces of work, each stored when it is done."""
     model_bytes: int

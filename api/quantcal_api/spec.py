@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from quantcal_api.base import ApiModel
 from quantcal_api.pods import Pods
@@ -16,6 +16,7 @@ from quantcal_api.schemes import (
 
 Uri = Annotated[str, Field(min_length=1, max_length=2048)]
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+DatasetFormat = Literal["json", "jsonl", "parquet", "csv", "tsv", "text"]
 
 
 class Model(ApiModel):
@@ -35,13 +36,36 @@ class Model(ApiModel):
         return self
 
 
-class Dataset(ApiModel):
+class _Rows(ApiModel):
+    """What the datasets of calibration and verification have in common."""
+
+    uri: Uri | None
+    samples: int
+    max_length: int | None
+    seed: int | None = Field(None, ge=0, le=2**31 - 1)
+    """Draw the rows of `uri` at random, repeatably."""
+    format: DatasetFormat | None = None
+    """How the files are read. By default their names and first bytes tell."""
+    column: str | None = Field(None, min_length=1, max_length=255)
+    """The field that holds each row's text, messages or token ids. By default the row's form is
+    told from its fields."""
+    skip_bad_rows: bool = False
+    """Count bad rows and take later ones in their place. Without this the first fails the job."""
+
+    @field_validator("samples", "max_length", "seed", mode="before")
+    @classmethod
+    def _is_no_truth_value(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError(f"must be a whole number, not {str(value).lower()}")
+        return value
+
+
+class Dataset(_Rows):
     uri: Uri
-    """A JSON Lines file whose rows hold `text`, `messages` or `input_ids`."""
+    """A file, a folder, a glob, or hf://datasets/ORG/NAME[@REVISION][/PATH]. It holds JSON Lines,
+    a JSON array, Parquet, CSV or plain text."""
     samples: int = Field(512, ge=1, le=1_000_000)
     """How many rows to use: the first ones, or a random sample when `seed` is set."""
-    seed: int | None = Field(None, ge=0, le=2**31 - 1)
-    """Draw the rows at random, repeatably."""
     max_length: int | None = Field(None, ge=1, le=2**24)
     """Longer rows are cut to this many tokens. By default 16384, or the model's limit if lower."""
 
@@ -197,15 +221,19 @@ class Quantization(ApiModel):
         return self
 
 
-class HeldOut(ApiModel):
+class HeldOut(_Rows):
     uri: Uri | None = None
     """A dataset. By default, the rows of spec.dataset that calibration does not use."""
     samples: int = Field(32, ge=1, le=10_000)
     """How many rows to measure on."""
-    seed: int | None = Field(None, ge=0, le=2**31 - 1)
-    """Draw the rows of `uri` at random, repeatably."""
     max_length: int | None = Field(None, ge=3, le=2**17)
     """Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower."""
+
+    @model_validator(mode="after")
+    def _layout_needs_files(self) -> Self:
+        if (self.format or self.column) and not self.uri:
+            raise ValueError("format and column need a uri")
+        return self
 
 
 class Serving(ApiModel):

@@ -77,6 +77,12 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             "groupSize applies only to 4-bit schemes in compressed-tensors",
         ),
     ],
+    spec.HeldOut: [
+        Rule(
+            "has(self.uri) || !(has(self.format) || has(self.column))",
+            "format and column need a uri",
+        )
+    ],
     spec.Spec: [
         Rule(
             "!has(self.verification.tensorParallel)"

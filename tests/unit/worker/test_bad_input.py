@@ -68,7 +68,11 @@ def test_a_bad_spec(refusal, job, sections, words):
         (b'{"input_ids": [1, 2', "not valid JSON"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (b"[1, 2]", "a row must be a JSON object"),
-        (b'{"prompt": "hi"}', "a row needs `text`, `messages` or `input_ids`, and this has prompt"),
+        (
+            b'{"prompt": "hi"}',
+            "a row needs `text`, `messages`, `conversations`, `input_ids` or a pair such as "
+            "`prompt` and `completion`, and this has prompt",
+        ),
         (b'{"input_ids": [1, 2.5]}', "`input_ids` must be a list of whole numbers"),
         (b'{"input_ids": [1, true]}', "`input_ids` must be a list of whole numbers"),
         (b'{"input_ids": [1, 512]}', "token 512 is outside the model's vocabulary of 512"),

@@ -1,1 +1,5 @@
-"""From a dataset to token ids: files, their rows, a sample of those, and the tokens of each."""
+"""From a dataset's URI to token ids.
+
+`finding` lists the files, `containers` reads their rows, `order` chooses among those, `forms`
+says what a row holds and `tokens` encodes it. `samples` is the way in.
+"""

@@ -1,10 +1,8 @@
 """Turns a row into token ids. The tokenizer is loaded only if some row needs it."""
 
 import hashlib
-import json
-import re
 from collections.abc import Iterable
-from datetime import datetime
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,15 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.dataset.rows import Row
+from quantcal_worker.dataset.forms import Chat, Content
+from quantcal_worker.dataset.limits import refusal
+from quantcal_worker.dataset.template import Template
 from quantcal_worker.errors import StageError
 from quantcal_worker.source.model import SourceModel
 
 TokenIds = NDArray[np.int32]
 
-# Some chat templates print today's date. A job that is resumed tomorrow needs the same tokens.
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-_TEMPLATE_DATE = datetime(2025, 1, 1)
+_SPARE_TOKENS = 512
+"""Cutting a text changes its last few tokens, so the cut lies at least this far past those kept."""
+_CHARACTERS_A_TOKEN = 6
+"""A first guess, on the high side."""
 
 
 def token_digest(samples: Iterable[TokenIds]) -> str:
@@ -30,60 +31,71 @@ def token_digest(samples: Iterable[TokenIds]) -> str:
     return total.hexdigest()
 
 
+@dataclass(frozen=True)
+class Text:
+    text: str
+    templated: bool
+    """If so, it has its special tokens already."""
+
+
 class Encoder:
-    def __init__(self, source: SourceModel, *, trust_remote_code: bool, max_length: int) -> None:
+    """Whether a row is bad is settled by `check`, and so never depends on where it is cut."""
+
+    def __init__(self, source: SourceModel, *, trust_remote_code: bool) -> None:
         self._source = source
         self._trust_remote_code = trust_remote_code
-        self._max_length = max_length
 
-    def encode(self, row: Row) -> TokenIds:
+    def check(self, content: Content) -> TokenIds | Text:
+        """Raises ValueError for a bad row."""
+        if isinstance(content, list):
+            if not content:
+                raise ValueError("the row is empty")
+            if problem := self._outside(content):
+                raise ValueError(problem)
+            return np.array(content, dtype=np.int32)
+        text = self._template.apply(content) if isinstance(content, Chat) else content
+        if not text or text.isspace():
+            raise ValueError("the row is empty")
         try:
-            ids = self._ids(row.fields)[: self._max_length]
-            self._check(ids)
-        except ValueError as error:
-            raise StageError(Cause.INVALID_DATASET, f"{row.place}: {error}") from error
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(text[error.start])
+            raise ValueError(f"{half} is half of a character: remove it") from None
+        return Text(text, templated=isinstance(content, Chat))
+
+    def encode(self, place: str, checked: TokenIds | Text, max_length: int) -> TokenIds:
+        if not isinstance(checked, Text):
+            return checked[:max_length].copy()
+        ids = self._tokenized(checked, max_length)
+        if problem := self._outside(ids) if ids else "it gives no tokens":
+            raise refusal(f"{place}: the tokenizer does not suit the row or the model: {problem}")
         return np.array(ids, dtype=np.int32)
 
-    def _ids(self, fields: dict[str, Any]) -> list[int]:
-        match fields:
-            case {"input_ids": list(ids)} if all(type(token) is int for token in ids):
-                return _without_padding(ids, fields.get("attention_mask"))
-            case {"input_ids": _}:
-                raise ValueError("`input_ids` must be a list of whole numbers")
-            case {"messages": messages}:
-                return self._chat_ids(messages)
-            case {"text": str(text)}:
-                text.encode()  # Half of a surrogate pair is valid JSON, but not text.
-                return self._tokenizer.encode(text, verbose=False) if text else []
-            case {"text": _}:
-                raise ValueError("`text` must be a string")
-        found = ", ".join(fields) or "no fields"
-        raise ValueError(f"a row needs `text`, `messages` or `input_ids`, and this has {found}")
-
-    def _chat_ids(self, messages: object) -> list[int]:
-        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise ValueError(
-                "`messages` must be a list of objects with a text `role` and `content`"
+    def _tokenized(self, row: Text, max_length: int) -> list[int]:
+        enough = max_length + _SPARE_TOKENS
+        size = enough * _CHARACTERS_A_TOKEN
+        while True:
+            ids: list[int] = self._tokenizer.encode(
+                row.text[:size], add_special_tokens=not row.templated, verbose=False
             )
-        if not self._tokenizer.chat_template:
-            raise ValueError("`messages` needs a chat template, and the model has none")
-        template = _TODAY.sub(_fixed_date, self._tokenizer.get_chat_template())
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the model's chat template refuses it: {error}") from error
-        text.encode()
-        # The template has written the special tokens already.
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+            if size >= len(row.text) or len(ids) >= enough:
+                break
+            size *= 4
+        # The text may begin with the BOS that the tokenizer adds.
+        if ids[:2] == [self._tokenizer.bos_token_id] * 2:
+            del ids[0]
+        return ids[:max_length]
 
-    def _check(self, ids: list[int]) -> None:
-        if not ids:
-            raise ValueError("the row is empty")
+    def _outside(self, ids: list[int]) -> str | None:
         size = self._source.config.vocabulary or np.iinfo(np.int32).max
-        if (outside := next((token for token in ids if not 0 <= token < size), None)) is not None:
-            raise ValueError(f"token {outside} is outside the model's vocabulary of {size}")
+        token = next((token for token in ids if not 0 <= token < size), None)
+        return (
+            None if token is None else f"token {token} is outside the model's vocabulary of {size}"
+        )
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self._tokenizer)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -102,21 +114,3 @@ class Encoder:
             raise StageError(
                 Cause.INVALID_MODEL, f"cannot load the tokenizer of {self._source.uri}: {error}"
             ) from error
-
-
-def _fixed_date(call: re.Match[str]) -> str:
-    return json.dumps(_TEMPLATE_DATE.strftime(call["format"]))
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
-
-
-def _without_padding(ids: list[int], mask: object) -> list[int]:
-    if mask is None:
-        return ids
-    if not (isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask)):
-        raise ValueError("`attention_mask` must hold a 0 or a 1 for each of `input_ids`")
-    return [token for token, real in zip(ids, mask, strict=True) if real]

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Dataset, Spec
-from quantcal_worker.dataset.samples import read_samples, samples_after
+from quantcal_worker.dataset.samples import read_samples, samples_after, warn_of_skipped
 from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import resolve_max_length
@@ -45,7 +45,7 @@ def choose_rows(
         return [sample for sample in samples if sample[:cut].tobytes() not in seen]
 
     if asked.uri:
-        own = _usable(read_samples(spec, source, Dataset(**dict(asked)), length))
+        own = _usable(read_samples(spec, source, Dataset(**dict(asked)), length).ids)
         if not own:
             raise StageError(
                 Cause.INVALID_DATASET, f"{asked.uri} has no row of {_SHORTEST} tokens or more"
@@ -55,14 +55,15 @@ def choose_rows(
         return HeldOutRows("own", own, [note] * bool(repeated))
 
     if spec.dataset:
-        more = spec.dataset.changed(samples=asked.samples)
+        skip_bad_rows = spec.dataset.skip_bad_rows or asked.skip_bad_rows
+        more = spec.dataset.changed(samples=asked.samples, skip_bad_rows=skip_bad_rows)
         skipped = max(spec.dataset.samples, earlier)
-        if unused := _usable(unseen(samples_after(skipped, spec, source, more, length))):
+        if unused := _usable(unseen(_unused(skipped, spec, source, more, length))):
             few = f"calibration leaves only {len(unused)} of the {asked.samples} rows to verify on"
             trusted = f"calibration.from is taken to have used only the first {skipped} samples"
             notes = [few] * (len(unused) < asked.samples) + [trusted] * (not calibrated)
             return HeldOutRows("unused", unused, notes)
-        if used := _usable(samples_after(0, spec, source, more, length)):
+        if used := _usable(samples_after(0, spec, source, more, length).ids):
             note = (
                 "there are no held-out rows, so the checkpoint is measured on calibration's own, "
                 "which flatters it: set verification.dataset.uri, or lower dataset.samples"
@@ -72,13 +73,30 @@ def choose_rows(
     return _without_a_dataset(spec, source, length)
 
 
+def _unused(
+    used: int, spec: Spec, source: SourceModel, dataset: Dataset, length: int
+) -> list[TokenIds]:
+    try:
+        samples = samples_after(used, spec, source, dataset, length)
+    except StageError as error:
+        if error.cause is not Cause.INVALID_DATASET:
+            raise
+        raise StageError(
+            error.cause,
+            f"{error}. Only verification reads this, to find rows that calibration does not use: "
+            "verification.dataset.uri gives it others",
+        ) from error
+    warn_of_skipped(samples, "verification's rows in " + dataset.uri)
+    return samples.ids
+
+
 def _without_a_dataset(spec: Spec, source: SourceModel, length: int) -> HeldOutRows:
     note = (
         "there are no held-out rows, so the checkpoint is measured on {}: set "
         "verification.dataset.uri to measure it on yours"
     )
     if source.has_tokenizer:
-        texts = samples_after(0, spec, source, Dataset(uri=str(_BUILT_IN)), length)
+        texts = samples_after(0, spec, source, Dataset(uri=str(_BUILT_IN)), length).ids
         return HeldOutRows("built-in", _usable(texts), [note.format("a few built-in texts")])
     shape = (8, min(length, 128))
     ids = np.random.RandomState(0).randint(source.config.vocabulary or 256, size=shape)

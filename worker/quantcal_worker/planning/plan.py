@@ -115,6 +115,7 @@ class Plan(ApiModel):
     model_bytes: int
     engine_settings: EngineSettings | None = Field(default=None, alias="engine")
     units: list[Unit] = Field(default_factory=list)
+    skipped_rows: int = 0
     needed_sites: list[str]
     """The statistics that the checkpoint cannot do without."""
     coverage: Coverage
@@ -133,6 +134,7 @@ class Plan(ApiModel):
             fingerprint=self.fingerprint,
             samples=sum(len(unit.lengths) for unit in self.units),
             tokens=sum(unit.tokens for unit in self.units),
+            skipped_rows=self.skipped_rows,
             units=len(self.units),
             model_bytes=self.model_bytes,
         )

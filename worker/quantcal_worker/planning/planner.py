@@ -35,7 +35,7 @@ def make_plan(
     assert spec.dataset, "the spec requires one unless there is calibration.from"
     check_model(spec, source, device)
     length = resolve_max_length(source.config, spec.dataset.max_length)
-    samples = read_samples(spec, source, spec.dataset, length)
+    samples, skipped = read_samples(spec, source, spec.dataset, length)
     engine = _engine_settings(spec, source, device)
     preflight.check_arguments(engine.args, "engine.args")
     lengths = [len(sample) for sample in samples]
@@ -54,6 +54,7 @@ def make_plan(
         model_bytes=model_bytes(source),
         engine_settings=engine,
         units=units,
+        skipped_rows=len(skipped),
         needed_sites=needed_sites,
         coverage=planned_coverage(spec, source),
     )

@@ -1,0 +1,132 @@
+"""What cannot be read, or could be read in two ways, is refused with its place and its cause."""
+
+import gzip
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from quantcal_api.spec import Dataset, HeldOut
+from quantcal_worker.dataset import limits
+from tests.support.jobs import write_job
+from tests.unit.worker.dataset.saving import array, jsonl, parquet, table, zstd
+from tests.unit.worker.dataset.tiny import ids_of
+
+GOOD = {"text": "fine"}
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def test_the_same_rows_are_accepted_in_any_form_and_a_bad_one_is_named_before_any_gpu_starts(
+    quantcal, chat_model, tmp_path, save
+):
+    def run(command, name, content):
+        job = write_job(tmp_path, chat_model[1].uri, save({name: content}))
+        return quantcal(*command.split(), job)
+
+    forms = [{"text": "<user>Hi"}, {"messages": HI}]
+    forms.append({"conversations": [{"from": "human", "value": "Hi"}]})
+    plans = [
+        run("plan --json", name, write([row]))
+        for row in forms
+        for name, write in (("a.jsonl", jsonl), ("a.parquet", parquet))
+    ]
+    assert {(plan.exit_code, plan.stdout) for plan in plans} == {(0, plans[0].stdout)}
+    assert json.loads(plans[0].stdout)["tokens"] == len(ids_of("<user>Hi"))
+
+    bad = run("run", "a.jsonl", jsonl([GOOD, {"messages": []}]))
+    assert bad.exit_code == 2
+    assert "a.jsonl, line 2: `messages` must be a list" in bad.stderr
+    assert not (tmp_path / "out").exists()
+
+
+FILES = {
+    "a.jsonl": (b'{"text": "a",\n{"text": "b"}', "a.jsonl, line 1: not valid JSON"),
+    "a.json": (array([GOOD, {"text": 1}], indent=1), "line 5, row 2: `text` must be a string"),
+    "b.json": (b'[{"text": "a"},\n{"text": b}]', "b.json, line 2: row 2 is not valid JSON"),
+    "c.json": (b'[{"text": "a"}', "the array is not closed"),
+    "d.json": (b'["a", "b"]\n["c", "d"]', "line 2: more follows the array"),
+    "e.json": (array({"data": [GOOD]}), "the rows are inside `data`"),
+    "f.json": (b"[]", "has no rows"),
+    "g.jsonl": (b"", "has no rows"),
+    "h.jsonl": (jsonl([GOOD]).decode().encode("utf-16-le"), "save it as UTF-8"),
+    "i.jsonl": (b"version https://git-lfs.github.com/spec/v1", "run git lfs pull"),
+    "j.jsonl": (b'{"text": "\\ud83d"}', "line 1: '\\ud83d' is half of a character"),
+    "a.jsonl.gz": (gzip.compress(jsonl([GOOD]))[:-9], "is damaged or cut short"),
+    "a.jsonl.zst": (zstd(jsonl([GOOD]))[:-3], "is damaged or cut short"),
+    "a.parquet": (parquet([GOOD, {"text": None}]), "a.parquet, row 2: `text` is null"),
+    "b.parquet": (parquet([GOOD])[:-9], "cannot be read as Parquet"),
+    "c.parquet": (parquet([{"id": 1, "body": "a"}]), "this has id, body: set `column`"),
+    "a.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: the row has 3 cells and the header 2"),
+    "b.csv": (b'id,text\n1,"a\n2,b\n', "b.csv, line 2: not valid CSV"),
+    "c.csv": (b"1,Once upon a time\n", "the first line must name the columns"),
+    "d.csv": (b"text,Text\na,b\n", "two columns named `text`"),
+    "e.csv": ("text\ncafé".encode("cp1252"), "line 2: not UTF-8 text"),
+    "f.csv": (table([{"messages": '[{"role": '}]), "`messages` holds text that is not valid JSON"),
+    "a.txt": (jsonl([GOOD]), "begins as JSON: set `format` to json or text"),
+    "b.txt": (b"prompt\tcompletion\na\tb", "begins as a table: set `format` to csv or text"),
+    "a.dat": (b"Some words", "does not tell its format: set `format`"),
+    "a.xlsx": (b"PK\x03\x04", "save it as CSV"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_bad_or_ambiguous_file(refused, save, name):
+    content, words = FILES[name]
+    assert words in refused(save({name: content}))
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"apply_chat_template_kwargs": {"chat_template": "x"}}, "may not set `chat_template`"),
+        ({"apply_chat_template_kwargs": {"tokenize": True}}, "may not set `tokenize`"),
+        ({"apply_chat_template_kwargs": {"bos_token": ""}}, "may not set `bos_token`"),
+        ({"messages": [{"role": "Ann", "content": "a"}]}, "the role 'Ann' is not user"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a part is 'image'"),
+        ({"messages": [*HI, {"role": "gpt", "content": None}]}, "message 2 has no content"),
+        ({"tools": [{"a": nested(100)}]}, "nested more than 100 levels"),
+    ],
+)
+def test_a_bad_chat(refused, save, fields, words):
+    assert words in refused(save({"a.jsonl": jsonl([{"messages": HI} | fields])}))
+
+
+def test_a_row_past_a_limit_is_refused_in_every_container(refused, save, monkeypatch):
+    for name in ("a.json", "a.jsonl"):
+        deep = b'{"text": ' + b"[" * 100_000
+        assert limits.TOO_DEEP in refused(save({name: b"[" * (name == "a.json") + deep}))
+    monkeypatch.setattr(limits, "MESSAGES", 2)
+    assert "more than 2 messages" in refused(save({"a.jsonl": jsonl([{"messages": HI * 3}])}))
+    monkeypatch.setattr(limits, "ROW_SIZE", 1000)
+    for name, write in {"json": array, "jsonl": jsonl, "csv": table, "parquet": parquet}.items():
+        path = save({f"a.{name}": write([{"text": "a" * 1500}])})
+        assert limits.ROW_TOO_LARGE in refused(path), name
+
+
+def test_a_decompression_bomb_is_refused(refused, save):
+    bomb = zstd(b" " * 2**20 + b"\n") * 10_000
+    assert "as a decompression bomb does" in refused(save({"a.jsonl.zst": bomb}))
+
+
+def test_only_the_start_of_a_huge_row_is_tokenized(read, save, chat_model, monkeypatch):
+    tokenizer, sizes = chat_model[2], []
+    encode = tokenizer.encode
+
+    def measured(text, **options):
+        sizes.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(tokenizer, "encode", measured)
+    assert read(save({"a.txt": b"abc" * 10**6}), length=31) == [ids_of("abc" * 10)]
+    assert sum(sizes) < 10_000
+
+
+@pytest.mark.parametrize("rows", [Dataset, HeldOut])
+@pytest.mark.parametrize("field", ["samples", "seed", "maxLength"])
+def test_true_is_not_a_number(rows, field):
+    with pytest.raises(ValidationError, match="must be a whole number, not true"):
+        rows.model_validate({"uri": "a", field: True})

@@ -1,0 +1,194 @@
+"""However the same rows are written and saved, the model gets the same tokens."""
+
+import codecs
+import csv
+import gzip
+import json
+
+from quantcal_worker.dataset.containers import json_values
+from tests.unit.worker.dataset.saving import array, as_text, jsonl, parquet, table, zstd
+from tests.unit.worker.dataset.tiny import ids_of
+
+SYSTEM = "Be brief; be kind."
+PAIRS = [
+    ('Say "café", then\n\nstop', "café 你好 🙂"),
+    ("Add\n\n2,\t2", "4"),
+    ("[1]\n\n{x}", "a\\b"),
+]
+
+
+def rendered(request, answer):
+    return f"<system>{SYSTEM}<user>{request}<assistant>{answer}"
+
+
+def turns(request, answer, keys=("role", "content"), roles=("system", "user", "assistant")):
+    said = zip(roles, (SYSTEM, request, answer), strict=True)
+    return [dict(zip(keys, each, strict=True)) for each in said]
+
+
+def parts(text):
+    return [{"type": "text", "text": line} for line in text.split("\n")]
+
+
+def alpaca(request, answer, names=("instruction", "input", "output")):
+    return dict(zip(names, (*request.split("\n\n"), answer), strict=True)) | {"system": SYSTEM}
+
+
+SHARE = ("from", "value")
+FORMS = {
+    "text": lambda q, a: {"text": rendered(q, a)},
+    "text with BOS": lambda q, a: {"text": "<s>" + rendered(q, a)},
+    "applied_message": lambda q, a: {"applied_message": "<s>" + rendered(q, a), "text": "no"},
+    "input_ids": lambda q, a: {"input_ids": ids_of(rendered(q, a))},
+    "padded input_ids": lambda q, a: {
+        "input_ids": [0, *ids_of(rendered(q, a))],
+        "attention_mask": [0] + [1] * len(ids_of(rendered(q, a))),
+    },
+    "messages": lambda q, a: {"id": 7, "prompt": q, "messages": turns(q, a)},
+    "messages, two systems": lambda q, a: {"system_prompt": "no", "messages": turns(q, a)},
+    "system_prompt": lambda q, a: {"system_prompt": SYSTEM, "messages": turns(q, a)[1:]},
+    "content parts": lambda q, a: {
+        "messages": [turn | {"content": parts(turn["content"])} for turn in turns(q, a)]
+    },
+    "ShareGPT": lambda q, a: {"conversations": turns(q, a, SHARE, ("system", "human", "gpt"))},
+    "ShareGPT, other roles": lambda q, a: {
+        "system": SYSTEM,
+        "conversations": turns(q, a, SHARE, ("", "User", "chatgpt"))[1:],
+    },
+    "conversation": lambda q, a: {"conversation": turns(q, a)},
+    "Alpaca": lambda q, a: alpaca(q, a) | {"text": "Below is an instruction"},
+    "Alpaca, no input": lambda q, a: {"system": SYSTEM, "instruction": q, "input": "", "output": a},
+    "Dolly": lambda q, a: alpaca(q, a, ("instruction", "context", "response")),
+    "prompt": lambda q, a: {"system": SYSTEM, "prompt": q, "completion": a},
+    "prompt as messages": lambda q, a: {"prompt": turns(q, a)[:2], "completion": turns(q, a)[2:]},
+    "input and output": lambda q, a: {"system_prompt": SYSTEM, "input": q, "output": a},
+    "typed headings": lambda q, a: {"System Prompt": SYSTEM, "Question ": q, "ANSWER": a},
+    "column of text": lambda q, a: {"text": "no", "Body": rendered(q, a)},
+    "column of messages": lambda q, a: {"text": "no", "Body": turns(q, a)},
+    "column of ids": lambda q, a: {"text": "no", "Body": ids_of(rendered(q, a))},
+}
+
+
+def crlf(content):
+    return content.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
+
+
+def utf16(content, order="le"):
+    return ("\ufeff" + crlf(content).decode()).encode(f"utf-16-{order}")
+
+
+CONTAINERS = {
+    "a.jsonl": jsonl,
+    "a.json": array,
+    "a.csv": table,
+    "a.parquet": parquet,
+    "cells as text.parquet": lambda rows: parquet(as_text(rows)),
+    "pandas.csv": lambda rows: table(rows, cell=repr),
+}
+SPELLINGS = {
+    "a.tsv": lambda rows: table(rows, delimiter="\t"),
+    "a.jsonl.gz": lambda rows: gzip.compress(jsonl(rows)),
+    "a.json.zst": lambda rows: zstd(array(rows)),
+    "a.csv.gz": lambda rows: gzip.compress(table(rows)),
+    "members.jsonl.gz": lambda rows: b"".join(gzip.compress(jsonl([row])) for row in rows),
+    "frames.jsonl.zstd": lambda rows: b"".join(zstd(jsonl([row])) for row in rows),
+    "packed but not named so.jsonl": lambda rows: gzip.compress(jsonl(rows)),
+    "named so but not packed.jsonl.gz": jsonl,
+    "groups.parquet.gzip": lambda rows: parquet(rows, row_group_size=2, compression="gzip"),
+    "A.JSONL": jsonl,
+    "A.CSV.GZ": lambda rows: gzip.compress(table(rows)),
+    "no extension": jsonl,
+    "parquet with none": parquet,
+    "100% [final] #2?.ndjson": jsonl,
+    "array.jsonl": array,
+    "lines.json": jsonl,
+    "pretty.json": lambda rows: crlf(array(rows, indent=2)),
+    "pretty.jsonl": lambda rows: jsonl(rows, indent=2),
+    "commas.jsonl": lambda rows: jsonl(rows).replace(b"\n", b",\n"),
+    "last comma.json": lambda rows: array(rows)[:-1] + b",]",
+    "one line.jsonl": lambda rows: jsonl(rows).replace(b"\n", b""),
+    "bom.jsonl": lambda rows: codecs.BOM_UTF8 + crlf(jsonl(rows)),
+    "joined.jsonl": lambda rows: b"".join(codecs.BOM_UTF8 + jsonl([row]) for row in rows),
+    "powershell.jsonl": lambda rows: utf16(jsonl(rows)),
+    "powershell.json": lambda rows: utf16(array(rows, indent=4), "be"),
+    "powershell.csv": lambda rows: utf16(b"#TYPE Object\n" + table(rows, quoting=csv.QUOTE_ALL)),
+    "blank lines.jsonl": lambda rows: b"\n \n" + jsonl(rows).replace(b"\n", b"\n\n"),
+    "no last newline.jsonl": lambda rows: jsonl(rows).rstrip(),
+    "old mac.jsonl": lambda rows: jsonl(rows).replace(b"\n", b"\r"),
+    "excel.csv": lambda rows: codecs.BOM_UTF8 + crlf(table(rows)) + b",,\r\n",
+    "semicolons.csv": lambda rows: b"sep=;\r\n" + table(rows, delimiter=";"),
+    "tabs.csv": lambda rows: table(rows, delimiter="\t"),
+    "title.csv": lambda rows: b"Our prompts,,\n\n" + table(rows),
+    "joined.csv": lambda rows: b"".join(table([row]) for row in rows),
+}
+
+
+def test_every_form_container_and_spelling_gives_the_same_tokens(read, save):
+    expected = [ids_of(rendered(*pair)) for pair in PAIRS]
+    cases = [(form, name) for form in FORMS for name in CONTAINERS]
+    cases += [(form, name) for form in ("text", "ShareGPT", "Alpaca") for name in SPELLINGS]
+    wrong = {}
+    for form, name in cases:
+        path = save({name: (CONTAINERS | SPELLINGS)[name]([FORMS[form](*pair) for pair in PAIRS])})
+        try:
+            got = read(path, column="body" if form.startswith("column") else None)
+        except Exception as error:
+            got = error
+        if got != expected:
+            wrong[form, name] = got
+    assert wrong == {}
+
+
+def test_plain_text_has_a_row_on_each_line(read, save):
+    lines = ["One, two; three", ' "quoted" \u2028 é']
+    content = "\n\n".join(lines).encode()
+    for name, saved in {
+        "a.txt": content,
+        "b.TXT": utf16(content),
+        "c.txt.zst": zstd(content),
+    }.items():
+        assert read(save({name: saved})) == [ids_of(line) for line in lines]
+    assert read(save({"a.json": array(lines)})) == [ids_of(line) for line in lines]
+    assert read(save({"a.md": content}), format="text") == [ids_of(line) for line in lines]
+
+
+def test_tools_and_their_calls_reach_the_template_as_objects(read, save):
+    tools = [{"name": "add", "parameters": {"a": "int"}}, {"name": "now"}]
+    expected = ids_of(
+        '<tools>[{"name": "add", "parameters": {"a": "int"}}, {"name": "now"}]<effort>low<think>'
+        '<user>Hi<assistant>add{"a": 1}<tool>2'
+    )
+    call = {"name": "add", "arguments": '{"a": 1}'}
+    openai = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": call}]},
+        {"role": "tool", "content": "2", "tool_call_id": "1"},
+    ]
+    share_gpt = [
+        {"from": "human", "value": "Hi"},
+        {"from": "function_call", "value": json.dumps(call | {"arguments": {"a": 1}})},
+        {"from": "observation", "value": "2"},
+    ]
+    settings = {"reasoning_effort": "low", "apply_chat_template_kwargs": {"enable_thinking": True}}
+    for row in (
+        {"messages": openai, "tools": tools},
+        {"conversations": share_gpt, "tools": json.dumps(tools)},
+    ):
+        for name, write in CONTAINERS.items():
+            assert read(save({name: write([row | settings])})) == [expected], name
+
+
+def test_a_table_may_mix_forms(read, save):
+    rows = [{"messages": None, "text": "a"}, {"messages": [{"role": "user", "content": "b"}]}]
+    for name in ("a.parquet", "a.csv", "a.jsonl"):
+        assert read(save({name: CONTAINERS[name](rows)})) == [ids_of("a"), ids_of("<user>b")]
+
+
+def test_a_json_array_reads_the_same_wherever_its_window_ends(read, save, monkeypatch):
+    rows = [
+        {"text": f"é🙂\\{n}", "score": -float("inf"), "n": [1e-5, True, None]} for n in range(9)
+    ]
+    path = save({"a.json": array(rows, indent=1)})
+    for window in range(1, 40):
+        monkeypatch.setattr(json_values, "_WINDOW", window)
+        assert read(path) == [ids_of(row["text"]) for row in rows]

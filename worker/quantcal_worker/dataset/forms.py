@@ -1,0 +1,199 @@
+"""What a row holds: ids, text or a chat. A form is one function and one line of `_FORMS`."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from quantcal_worker.dataset.cells import structure
+from quantcal_worker.dataset.messages import Message, read_messages, read_objects
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    variables: dict[str, Any]
+    """For the template, such as `tools`."""
+
+
+Content = list[int] | str | Chat
+
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_LIKE_IDS = re.compile(r"\s*\[\s*\d+\s*,[\d\s,]+\]\s*")
+_NAMES_SHOWN = 12
+
+
+def _ids(fields: Fields, name: str) -> Content:
+    ids = structure(fields[name], name)
+    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+        raise ValueError(f"`{name}` must be a list of whole numbers")
+    if fields.get("attention_mask", "") == "":
+        return ids
+    mask = structure(fields["attention_mask"], "attention_mask")
+    if not (isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask)):
+        raise ValueError(f"`attention_mask` must hold a 0 or a 1 for each of `{name}`")
+    return [token for token, real in zip(ids, mask, strict=True) if real]
+
+
+def _text(fields: Fields, name: str) -> str:
+    if not isinstance(text := fields[name], str):
+        raise ValueError(f"`{name}` must be a string")
+    return text
+
+
+def _conversation(fields: Fields, name: str) -> Content:
+    return _chat(fields, read_messages(fields[name], name))
+
+
+def _alpaca(fields: Fields, instruction: str, answer: str) -> Content:
+    given = [name for name in (instruction, "input", "context") if fields.get(name, "") != ""]
+    request = "\n\n".join(_words(fields, name) for name in given)
+    messages = [_said("user", request), _said("assistant", _words(fields, answer))]
+    return _chat(fields, _history(fields) + messages)
+
+
+def _pair(fields: Fields, request: str, answer: str) -> Content:
+    messages = []
+    for name, role in ((request, "user"), (answer, "assistant")):
+        if _holds_messages(fields[name]):
+            messages += read_messages(fields[name], name)
+        else:
+            messages.append(_said(role, _words(fields, name)))
+    return _chat(fields, _history(fields) + messages)
+
+
+_FORMS: dict[tuple[str, ...], Callable[..., Content]] = {
+    ("input_ids",): _ids,
+    ("applied_message",): _text,
+    ("messages",): _conversation,
+    ("conversations",): _conversation,
+    ("conversation",): _conversation,
+    ("instruction", "output"): _alpaca,
+    ("instruction", "response"): _alpaca,
+    ("text",): _text,
+    ("prompt", "completion"): _pair,
+    ("prompt", "response"): _pair,
+    ("input", "output"): _pair,
+    ("question", "answer"): _pair,
+    ("question", "response"): _pair,
+}
+"""By the fields that mark each. The first that a row fills is taken."""
+_BESIDE_ANY = (
+    *("attention_mask", "system", "system_prompt", "tools", "reasoning_effort"),
+    "apply_chat_template_kwargs",
+)
+_KNOWN = {name for names in _FORMS for name in names} | {"context", "history"}
+
+
+def content_of(row: Fields, column: str | None) -> Content:
+    """Raises ValueError for a bad row."""
+    fields = {plain(name): value for name, value in row.items() if value is not None}
+    # Of `Text` and `text`, the one that is spelt as asked.
+    fields |= {name: row[name] for name in fields if row.get(name) is not None}
+    if column:
+        if plain(column) not in fields:
+            raise _formless(row, column)
+        return _of_column(
+            fields | {plain(column): row.get(column) or fields[plain(column)]}, column
+        )
+    present = [names for names in _FORMS if all(name in fields for name in names)]
+    if not present:
+        raise _formless(row, column)
+    # In a table of mixed forms, each row has the others' cells too.
+    for names in present:
+        if any(fields[name] not in ("", []) for name in names):
+            return _FORMS[names](fields, *names)
+    return ""
+
+
+def plain(name: str) -> str:
+    """Spreadsheets and people write `System Prompt`."""
+    return name.strip().lower().replace(" ", "_").replace("-", "_")
+
+
+def needs(name: str, column: str | None) -> bool:
+    return plain(name) in _BESIDE_ANY or plain(name) in ({plain(column)} if column else _KNOWN)
+
+
+def suffice(names: Collection[str], column: str | None) -> bool:
+    found = set(map(plain, names))
+    return plain(column) in found if column else any(map(found.issuperset, _FORMS))
+
+
+def lack(names: Collection[str], column: str | None) -> str:
+    """The message for fields that do not suffice."""
+    shown = [name[:40] for name in names][:_NAMES_SHOWN] + ["..."] * (len(names) > _NAMES_SHOWN)
+    found = ", ".join(shown) or "no fields"
+    if column:
+        return f"`column` asks for `{column}`, and this has {found}"
+    return (
+        "a row needs `text`, `messages`, `conversations`, `input_ids` or a pair such as `prompt` "
+        f"and `completion`, and this has {found}: set `column` to the one to use"
+    )
+
+
+def _formless(row: Fields, column: str | None) -> ValueError:
+    for name, value in row.items():
+        if value is None and suffice([*(key for key in row if row[key] is not None), name], column):
+            return ValueError(f"`{name}` is null")
+        match value:
+            case [dict(first), *_] if suffice(first, column):
+                return ValueError(f"the rows are inside `{name}`: save that list by itself")
+    return ValueError(lack(row, column))
+
+
+def _of_column(fields: Fields, column: str) -> Content:
+    name = plain(column)
+    value = fields[name]
+    if form := _FORMS.get((name,)):
+        return form(fields, name)
+    match value:
+        case [int(), *_]:
+            return _ids(fields, name)
+        case str() if _LIKE_IDS.fullmatch(value):
+            return _ids(fields, name)
+    return _conversation(fields, name) if _holds_messages(value) else _text(fields, name)
+
+
+def _holds_messages(value: object) -> bool:
+    return isinstance(value, list) or bool(isinstance(value, str) and _LIKE_MESSAGES.match(value))
+
+
+def _words(fields: Fields, name: str) -> str:
+    # An answer may be a number.
+    return str(fields[name]) if type(fields[name]) in (int, float) else _text(fields, name)
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _history(fields: Fields) -> list[Message]:
+    turns = structure(fields.get("history") or [], "history")
+    messages = []
+    for turn in turns if isinstance(turns, list) else [turns]:
+        match turn:
+            case [str(request), str(answer)]:
+                messages += [_said("user", request), _said("assistant", answer)]
+            case _:
+                raise ValueError("`history` must be a list of pairs: a request and its answer")
+    return messages
+
+
+def _chat(fields: Fields, messages: list[Message]) -> Chat:
+    system = next((name for name in ("system_prompt", "system") if fields.get(name)), None)
+    if system and messages[0]["role"] != "system":
+        messages = [_said("system", _text(fields, system)), *messages]
+
+    name = "apply_chat_template_kwargs"
+    given = structure(fields.get(name) or {}, name)
+    if not isinstance(given, dict):
+        raise ValueError(f"`{name}` must be an object")
+    variables = {key: value for key, value in given.items() if value is not None}
+    if fields.get("reasoning_effort"):
+        variables.setdefault("reasoning_effort", _text(fields, "reasoning_effort"))
+    if tools := structure(variables.pop("tools", None) or fields.get("tools") or [], "tools"):
+        variables["tools"] = read_objects(tools, "tools")
+    return Chat(messages, variables)

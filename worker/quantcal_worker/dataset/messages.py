@@ -1,0 +1,101 @@
+"""A conversation in any usual spelling, as the messages that chat templates take."""
+
+from typing import Any
+
+from quantcal_worker.dataset import limits
+from quantcal_worker.dataset.cells import structure
+
+Message = dict[str, Any]
+
+_ROLES = {
+    "user": ("human", "prompter"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"),
+    "system": (),
+    "tool": ("observation", "function", "function_response", "function-response", "tool_response"),
+    "function_call": ("function-call", "tool_call"),
+    "developer": (),
+    "ipython": (),
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in (role, *names)}
+_SPEAKER, _CONTENT = ("role", "from"), ("content", "value")
+
+
+def read_messages(value: object, name: str) -> list[Message]:
+    turns = structure(value, name)
+    shape = f"`{name}` must be a list of objects with a `role` and `content`, or `from` and `value`"
+    if not (isinstance(turns, list) and turns):
+        raise ValueError(shape)
+    if len(turns) > limits.MESSAGES:
+        raise ValueError(f"`{name}` has more than {limits.MESSAGES:,} messages: split the row")
+    messages = []
+    for number, turn in enumerate(turns, 1):
+        try:
+            messages.append(_message(_object(turn, name)))
+        except KeyError as error:
+            raise ValueError(f"{shape}, and message {number} has no {error.args[0]}") from None
+        except ValueError as error:
+            raise ValueError(f"message {number} of `{name}`: {error}") from None
+    return messages
+
+
+def read_objects(value: object, name: str) -> list[dict[str, Any]]:
+    found = structure(value, name)
+    return [_object(each, name) for each in (found if isinstance(found, list) else [found])]
+
+
+def _object(value: object, name: str) -> dict[str, Any]:
+    found = structure(value, name) if isinstance(value, str) and value[:1] == "{" else value
+    if not isinstance(found, dict):
+        raise ValueError(f"`{name}` must hold objects")
+    return {key: item for key, item in found.items() if item is not None}
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    speaker = next((turn[key] for key in _SPEAKER if key in turn), None)
+    content = next((turn[key] for key in _CONTENT if key in turn), None)
+    if speaker is None:
+        raise KeyError("role")
+    # Many templates leave out a message whose role they do not know, and say nothing.
+    if not (role := _ROLE_OF.get(str(speaker).strip().lower())):
+        raise ValueError(f"the role {str(speaker)[:40]!r} is not user, assistant, system or tool")
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if role == "function_call":
+        role, calls, content = "assistant", content, None
+    if content is None and not calls:
+        raise KeyError("content")
+
+    message = {"role": role, "content": _text("" if content is None else content)}
+    if calls:
+        message["tool_calls"] = [_call(call) for call in read_objects(calls, "tool_calls")]
+    read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call")
+    return message | {key: value for key, value in turn.items() if key not in read}
+
+
+def _text(content: object) -> str:
+    match content:
+        case str():
+            return content
+        case list():
+            # As vLLM's server joins them.
+            return "\n".join(map(_part, content))
+    raise ValueError("the content must be text, or a list of text parts")
+
+
+def _part(part: object) -> str:
+    match part:
+        case str(text) | {"text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"only text can be calibrated on, and a part is {kind[:40]!r}")
+    raise ValueError("a part of the content has no `text`")
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    function = _object(call.get("function", call), "tool_calls")
+    if not isinstance(function.get("name"), str):
+        raise ValueError("a tool call has no `name`")
+    # Templates print the arguments as JSON, so a string would come out quoted twice.
+    arguments = structure(function.get("arguments") or {}, "arguments")
+    identity = {"id": call["id"]} if "id" in call else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return identity | {"type": "function", "function": function}
