@@ -22,7 +22,7 @@ class Installation:
             return "model.trustRemoteCode is not allowed here: see the chart's allowRemoteCode"
         if spec.pods.rdma and not self.allow_rdma:
             return "pods.rdma is not allowed here: see the chart's allowRdma"
-        for role in Role:
+        for role in Role if self.allowed_images else ():
             image = spec.pods.for_role(role).image
             if image and not self._allows(image):
                 patterns = ", ".join(self.allowed_images)
@@ -30,6 +30,6 @@ class Installation:
         return None
 
     def _allows(self, image: str) -> bool:
-        if image == self.worker_image or not self.allowed_images:
+        if image == self.worker_image:
             return True
         return any(fnmatchcase(image, pattern) for pattern in self.allowed_images)
