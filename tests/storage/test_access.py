@@ -2,9 +2,11 @@
 
 import json
 import os
+import ssl
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -13,7 +15,9 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
 from quantcal_worker.errors import StageError
 from quantcal_worker.storage import Folder
+from tests.cluster.testbed.commands import run
 from tests.storage import azurite, minio
+from tests.storage.programs import program
 from tests.support.object_store import Handler, object_store
 
 
@@ -45,6 +49,32 @@ def test_an_untrusted_certificate(s3, refusal):
 def test_an_endpoint_that_is_nearly_right(s3, refusal, old, new, words):
     settings = s3.settings.changed(endpoint=s3.settings.endpoint.replace(old, new))
     assert words in refusal(lambda: Folder.open(s3.uri, settings).files())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("-addext basicConstraints=CA:TRUE", "one with CA:FALSE"),
+        ("-not_before 20200101000000Z -not_after 20210101000000Z", "has expired"),
+    ],
+)
+def test_a_certificate_that_trust_cannot_mend(s3, refusal, tmp_path, options, words):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    new = f"req -x509 -noenc -newkey ed25519 -subj /CN=server {options}".split()
+    run([program("openssl"), *new, "-keyout", key, "-out", certificate])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    class Secure(Handler):
+        def handle(self):
+            with suppress(OSError):
+                context.wrap_socket(self.request, server_side=True).close()
+
+    with object_store(Secure) as (endpoint, switch_on):
+        switch_on()
+        endpoint = endpoint.replace("http", "https")
+        settings = Storage(endpoint=endpoint, ca_bundle=certificate.read_text())
+        assert words in refusal(lambda: Folder.open(s3.uri, settings))
 
 
 def test_tls_to_a_server_that_has_none(az, azurite_server, refusal, monkeypatch):
@@ -105,6 +135,13 @@ def test_a_public_bucket_needs_no_credentials(store, monkeypatch):
     folder = without_credentials(store, monkeypatch)
     assert list(folder.files()) == ["file"]
     assert folder.read("file") == b"open"
+
+
+def test_a_public_bucket_is_read_unsigned_when_asked(store, monkeypatch):
+    store.open().write("file", b"open")
+    monkeypatch.setenv(store.credentials[-1], "d3Jvbmc=")
+    monkeypatch.setenv(f"{store.credentials[0].partition('_')[0]}_SKIP_SIGNATURE", "true")
+    assert store.open().read("file") == b"open"
 
 
 def test_the_azure_command_lines_variables_work(az, monkeypatch):

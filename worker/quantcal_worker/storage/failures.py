@@ -17,7 +17,7 @@ _TLS: Final = {
     "give the server one with CA:FALSE",
     "NotValidForName": "the server's certificate is for another name: use an endpoint that its "
     "subjectAltName lists",
-    "InvalidCertificate(Expired": "the server's certificate has expired: renew it",
+    "ExpiredContext": "the server's certificate has expired: renew it",
     "InvalidCertificate(": "the server's certificate is not trusted: put its CA's certificate in "
     "storage.caBundle, or name that file in AWS_CA_BUNDLE or SSL_CERT_FILE",
     "InvalidContentType": "the server does not speak TLS: begin the endpoint with http://",
