@@ -10,6 +10,7 @@ from quantcal_worker.engine.patches import Patches
 from quantcal_worker.errors import StageError
 from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
+from tests.support import breaking
 from tests.support.jobs import run_here, write_job
 from tests.support.models import write_tiny_model
 
@@ -69,9 +70,7 @@ def test_a_model_type_that_vllm_cannot_read_is_refused_before_any_engine(
 
 
 def test_a_tp_worker_that_cannot_load_the_model_says_why_and_is_not_retried(tmp_path, rows):
-    model = write_tiny_model(
-        tmp_path / "source", "qwen3", edit=lambda t: t.pop("model.norm.weight")
-    )
-    with pytest.raises(StageError, match=r"model\.norm\.weight") as caught:
+    model = write_tiny_model(tmp_path / "source", "qwen3", edit=breaking.without("q_norm"))
+    with pytest.raises(StageError, match=r"q_norm\.weight") as caught:
         run_here(write_job(tmp_path, model, rows, parallelism={"tensorParallel": 2}))
     assert caught.value.cause is Cause.INVALID_MODEL

@@ -53,7 +53,7 @@ class Blueprint:
                 "remove `quantization` for a dry run",
             )
         inventory, refinements = Inventory.of(source), refinements_of(quantization)
-        uncalibrated = ("mtp.", *(() if coverage.mtp else source.config.mtp_layers))
+        uncalibrated = source.config.draft_prefixes(but_the_served=coverage.mtp)
         selection = select(inventory.tensors, quantization, uncalibrated)
         family = source.config.model_type if refinements.smoothing else ""
         folds = find_folds(family, inventory.tensors, selection)

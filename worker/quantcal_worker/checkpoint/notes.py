@@ -19,7 +19,7 @@ def notes_on(blueprint: Blueprint) -> Iterator[str]:
     if blueprint.refinements.smoothing and not any(section.folds for section in sections):
         yield f"nothing is smoothed: no safe place is known in {config.model_type}"
 
-    drafts = ("mtp.", *config.mtp_layers)
+    drafts = config.draft_prefixes()
     has_draft = any(name.startswith(drafts) for name in tensors)
     if has_draft and not any(name.startswith(drafts) for name in quantized):
         yield "the MTP layer keeps its 16-bit weights"

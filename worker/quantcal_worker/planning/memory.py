@@ -12,7 +12,6 @@ from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import working_sizes
-from quantcal_worker.planning.parameters import fewest_parameters
 from quantcal_worker.planning.plan import Device, Plan
 from quantcal_worker.source.model import SourceModel
 
@@ -88,9 +87,9 @@ def _source_bytes(spec: Spec, plan: Plan, source: SourceModel, device: Device) -
     dtype = spec.engine.dtype
     each = 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
     if spec.engine.dummy_weights:
-        return fewest_parameters(source.config) * (1 if source.config.fp8_block_width else each)
+        return source.config.fewest_parameters * (1 if source.config.fp8_block_width else each)
     has_draft = plan.verification.baseline.draft if plan.verification else plan.coverage.mtp
-    unused = ("mtp.", *(() if has_draft else source.config.mtp_layers))
+    unused = source.config.draft_prefixes(but_the_served=has_draft)
     return sum(
         math.prod(tensor.shape) * (1 if tensor.dtype.startswith("F8") else each)
         for name, tensor in source.tensors.items()
@@ -99,5 +98,5 @@ def _source_bytes(spec: Spec, plan: Plan, source: SourceModel, device: Device) -
 
 
 def _draft_bytes(source: SourceModel) -> int:
-    drafts = ("mtp.", *source.config.mtp_layers)
+    drafts = source.config.draft_prefixes()
     return sum(tensor.size for name, tensor in source.tensors.items() if name.startswith(drafts))

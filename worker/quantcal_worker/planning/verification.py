@@ -43,7 +43,7 @@ def plan_verification(
         lengths=[len(sample) for sample in rows.samples],
         tokens=token_digest(rows.samples),
     )
-    drafts = ("mtp.", *source.config.mtp_layers)
+    drafts = source.config.draft_prefixes()
     has_draft = any(group.name.startswith(drafts) for group in blueprint.selection.groups)
     return VerificationPlan(
         baseline=baseline,

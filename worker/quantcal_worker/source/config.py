@@ -85,6 +85,23 @@ class ModelConfig:
         first, count = self.layers, self._number("num_nextn_predict_layers")
         return [f"model.layers.{first + n}." for n in range(count or 0)] if first else []
 
+    def draft_prefixes(self, *, but_the_served: bool = False) -> tuple[str, ...]:
+        """How the names of MTP tensors start. Those under `mtp.` are never served."""
+        return ("mtp.", *(() if but_the_served else self.mtp_layers))
+
+    @property
+    def fewest_parameters(self) -> int:
+        """Only what is beyond doubt: one embedding, plain attention and the MLPs."""
+        hidden, layers = self._number("hidden_size") or 0, self.layers or 0
+        dense = (self._number("first_k_dense_replace") or 0) if self.experts else layers
+        expert = self.expert_width or self.mlp_width or 0
+        mlps = dense * (self.mlp_width or 0) + (layers - dense) * (self.experts or 0) * expert
+        attention = 0
+        if self.query_heads and self.kv_heads and not self.has_latent_attention:
+            head = self._number("head_dim") or hidden // self.query_heads
+            attention = 2 * head * (self.query_heads + self.kv_heads)
+        return hidden * ((self.vocabulary or 0) + layers * attention + 3 * mlps)
+
     @property
     def cache_sharing_layers(self) -> range:
         """The last layers may read an earlier one's KV cache, and compute no keys or values."""
