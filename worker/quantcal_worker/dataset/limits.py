@@ -8,8 +8,10 @@ ROW_SIZE = 64 * 2**20
 NESTING = 100
 MESSAGES = 100_000
 FILES = 100_000
-EXPANSION = 1000
-"""Text packs to a fifth, and ids that are nearly all padding to a few hundredths of that."""
+BLANK_LINES = 2_000_000
+"""In a run. A spreadsheet may write all of its million empty rows."""
+EXPANSION = {"gzip": 1000, "zstd": 10_000}
+"""Above what ids that are nearly all padding reach. Text reaches about 5."""
 FREE_EXPANSION = 16 * 2**20
 """So many bytes may come of any compressed file, however small."""
 

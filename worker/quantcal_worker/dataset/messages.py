@@ -64,7 +64,7 @@ def _message(turn: dict[str, Any]) -> Message:
     if content is None and not calls:
         raise KeyError("content")
 
-    message = {"role": role, "content": _text("" if content is None else content)}
+    message: Message = {"role": role, "content": _text("" if content is None else content)}
     if calls:
         message["tool_calls"] = [_call(call) for call in read_objects(calls, "tool_calls")]
     read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call")

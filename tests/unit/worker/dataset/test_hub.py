@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from quantcal_worker.jobfile import load_spec
+from tests.support.jobs import write_job
 from tests.support.object_store import object_store
 from tests.unit.worker.dataset.saving import jsonl, parquet
 
@@ -112,11 +113,11 @@ CONFIGS = [config("de", train="de/train*"), config("en", train="en/train*")]
         (SHARDS, None, "@v9", "there is no such revision"),
     ],
 )
-def test_the_files_that_a_uri_means(hub, read, refused, job, names, configs, rest, result):
+def test_the_files_that_a_uri_means(hub, read, refused, tmp_path, names, configs, rest, result):
     hub.files = {name: jsonl([{"input_ids": [number]}]) for number, name in enumerate(names)}
     hub.files |= {"README.md": b"#", ".gitattributes": b"*"}
     hub.configs = configs
-    uri = load_spec(job(dataset={"uri": URI + rest})).dataset.uri
+    uri = load_spec(write_job(tmp_path, "model", URI + rest)).dataset.uri
     if isinstance(result, str):
         assert result in refused(uri)
     else:

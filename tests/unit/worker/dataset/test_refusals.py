@@ -33,7 +33,7 @@ def test_the_same_rows_are_accepted_in_any_form_and_a_bad_one_is_named_before_an
     assert {(plan.exit_code, plan.stdout) for plan in plans} == {(0, plans[0].stdout)}
     assert json.loads(plans[0].stdout)["tokens"] == len(ids_of("<user>Hi"))
 
-    bad = run("run", "a.jsonl", jsonl([GOOD, {"messages": []}]))
+    bad = run("run", "a.jsonl", jsonl([GOOD, {"messages": [{"role": "user"}]}]))
     assert bad.exit_code == 2
     assert "a.jsonl, line 2: `messages` must be a list" in bad.stderr
     assert not (tmp_path / "out").exists()
@@ -107,9 +107,12 @@ def test_a_row_past_a_limit_is_refused_in_every_container(refused, save, monkeyp
         assert limits.ROW_TOO_LARGE in refused(path), name
 
 
-def test_a_decompression_bomb_is_refused(refused, save):
+def test_a_decompression_bomb_is_refused(refused, save, monkeypatch):
     bomb = zstd(b" " * 2**20 + b"\n") * 10_000
     assert "as a decompression bomb does" in refused(save({"a.jsonl.zst": bomb}))
+    # Short lines would take long to reach that size.
+    monkeypatch.setattr(limits, "BLANK_LINES", 10)
+    assert "line 2: more than 10 blank lines" in refused(save({"a.txt": b"a" + b"\n" * 99}))
 
 
 def test_only_the_start_of_a_huge_row_is_tokenized(read, save, chat_model, monkeypatch):

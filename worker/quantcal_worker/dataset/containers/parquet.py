@@ -65,12 +65,14 @@ class _Cursor:
 
     def _open(self, group: int) -> None:
         about = self._file.metadata.row_group(group)
-        chunks = map(about.column, range(about.num_columns))
-        size = sum(
-            chunk.total_uncompressed_size
-            for chunk in chunks
-            if chunk.path_in_schema.partition(".")[0] in self._columns
-        )
+        size = about.total_byte_size
+        # Only if it matters: asking about a column of a damaged footer can abort the process.
+        if size > limits.ROW_SIZE * about.num_rows > 0:
+            size = sum(
+                chunk.total_uncompressed_size
+                for chunk in map(about.column, range(about.num_columns))
+                if chunk.path_in_schema.partition(".")[0] in self._columns
+            )
         if size > limits.ROW_SIZE * about.num_rows:
             place = f"{self._uri}, row {sum(self.counts[:group]) + 1} or one soon after"
             raise limits.refusal(f"{place}: {limits.ROW_TOO_LARGE}")

@@ -54,9 +54,17 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         read = partial(self._text.readline, limits.ROW_SIZE + 1)
+        last_filled = 0
         for number, line in enumerate(iter(read, ""), 1):
             if len(line) > limits.ROW_SIZE:
                 raise limits.refusal(f"{self.uri}, line {number}: {limits.ROW_TOO_LARGE}")
+            if not line.isspace():
+                last_filled = number
+            elif number - last_filled > limits.BLANK_LINES:
+                raise limits.refusal(
+                    f"{self.uri}, line {last_filled + 1}: more than {limits.BLANK_LINES:,} blank "
+                    "lines follow, as in a decompression bomb. Remove them"
+                )
             # Files that were joined keep their byte order marks.
             yield line.removeprefix("\ufeff")
 
@@ -111,12 +119,12 @@ def _unpacked(uri: str, chunks: Iterator[bytes], *, zstd: bool) -> Iterator[byte
         stream = pyarrow.CompressedInputStream(packed, "zstd")
     else:
         stream = gzip.GzipFile(fileobj=packed)
-    total = 0
+    total, most = 0, limits.EXPANSION["zstd" if zstd else "gzip"]
     while block := stream.read(_BLOCK):
         total += len(block)
-        if total > max(limits.FREE_EXPANSION, limits.EXPANSION * packed.consumed):
+        if total > max(limits.FREE_EXPANSION, most * packed.consumed):
             raise limits.refusal(
-                f"{uri} unpacks to more than {limits.EXPANSION:,} times its size, as a "
+                f"{uri} unpacks to more than {most:,} times its size, as a "
                 "decompression bomb does. If it is sound, unpack it first"
             )
         yield block
