@@ -1,10 +1,14 @@
 import json
 import shutil
 
+import pytest
 import yaml
 
 from tests.packaging.installation import ROOT
 from tests.support.models import write_tiny_model, write_token_rows
+
+# With an empty cache, an install first downloads 5 GB.
+pytestmark = pytest.mark.timeout(1800)
 
 
 def assert_published(output):

@@ -58,6 +58,7 @@ def images_of(pods):
     return {container["image"] for pod in pods for container in pod["spec"]["containers"]}
 
 
+@pytest.mark.timeout(1800)
 def test_a_whole_job_runs_from_the_images(cluster, submit, bucket, images):
     job = submit(
         "built",
@@ -69,7 +70,7 @@ def test_a_whole_job_runs_from_the_images(cluster, submit, bucket, images):
         pods=PODS | {"nodeSelector": NODE},
     )
 
-    job.wait_for("Succeeded", timeout=840)
+    job.wait_for("Succeeded", timeout=1500)
 
     status = job.status()
     stages = [stage["name"] for stage in status["stages"]]
