@@ -17,7 +17,7 @@ image = $(REGISTRY)/quantcal-$(1):$(TAG)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
-.PHONY: test-install test-images images operator-image worker-image base-image push chart
+.PHONY: test-storage test-install test-images images operator-image worker-image base-image push chart
 
 setup: .venv/.installed
 
@@ -34,7 +34,7 @@ demo: setup
 
 # The two slow tiers mostly wait, for imports and for pods, so they run side by side.
 test: setup
-	$(MAKE) -j1 lint test-quick test-browser test-gpu
+	$(MAKE) -j1 lint test-quick test-browser test-storage test-gpu
 	$(MAKE) -j2 --keep-going --output-sync test-engine test-cluster
 
 lint: setup
@@ -49,6 +49,9 @@ test-quick: setup
 
 test-browser: setup
 	$(PYTEST) tests/browser
+
+test-storage: setup
+	$(PYTEST) tests/storage
 
 test-engine: setup
 	$(PYTEST) tests/engine

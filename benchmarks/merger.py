@@ -19,12 +19,11 @@ import torch
 from benchmarks.workloads import HY3
 from quantcal_worker.collect import torch_kernels
 from quantcal_worker.collect.collector import Collector, Share
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, Moments
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
-from tests.support.jobs import QUANTCAL, write_spec
+from tests.support.jobs import QUANTCAL, load_spec, write_spec
 
 LAYERS, EXPERTS, HEADS, HEAD_SIZE, TOP_K = 80, 192, 8, 128, 8
 HIDDEN, EXPERT_WIDTH, WEIGHT_BYTES = 4096, 1536, 590e9

@@ -9,10 +9,9 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks.divergence import MODEL, log_probabilities, mean_kl, perplexity, source_model
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
 from tests.support import serving
-from tests.support.jobs import artifact, run_command
+from tests.support.jobs import artifact, load_spec, run_command
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
 

@@ -7,11 +7,10 @@ from transformers import AutoTokenizer
 
 from benchmarks.divergence import MODEL
 from quantcal_worker.errors import StageError
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.stages.prepare import check
-from tests.support.jobs import write_job
+from tests.support.jobs import load_spec, write_job
 from tests.support.models import write_tiny_model
 
 

@@ -8,10 +8,9 @@ import torch
 from quantcal_api.outcome import Cause
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.errors import StageError
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
 from tests.support import breaking
-from tests.support.jobs import run_here, write_job
+from tests.support.jobs import load_spec, run_here, write_job
 from tests.support.models import write_tiny_model
 
 

@@ -10,13 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from quantcal_worker.checkpoint.formats.compressed_tensors import CompressedTensors
 from quantcal_worker.errors import StageError
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
 from tests.support import breaking
 from tests.support.decoding import decode
-from tests.support.jobs import run_here, run_on_ray, write_job
+from tests.support.jobs import load_spec, run_here, run_on_ray, write_job
 from tests.support.models import token_rows, write_tiny_model, write_token_rows
 
 HELD_OUT = [150, 90]

@@ -7,7 +7,7 @@ import sys
 
 import yaml
 
-from quantcal_worker.jobfile import load_spec
+from quantcal_worker.jobfile import load_job
 from tests.support import ray_nodes
 from tests.support.isolation import isolated
 
@@ -42,6 +42,10 @@ def write_spec(path, spec):
     document = {"apiVersion": "quantcal.dev/v1alpha1", "kind": "CalibrationJob", "spec": spec}
     path.write_text(yaml.safe_dump(document))
     return path
+
+
+def load_spec(job):
+    return load_job(job).spec
 
 
 def run_here(job):

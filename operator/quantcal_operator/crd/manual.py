@@ -53,11 +53,11 @@ def _rows(parent: Schema, prefix: str) -> Iterator[str]:
 def _takes(field: Schema) -> str:
     if "enum" in field:
         return ", ".join(f"`{choice}`" for choice in field["enum"])
-    kind = {"array": "list", "object": "mapping"}.get(field["type"], field["type"])
+    kind = {"array": "list", "object": "mapping"}.get(field["type"]) or str(field["type"])
     if (least := field.get("minimum")) is None:
-        return str(kind)
+        return kind
     bounds = f"{'above' if field.get('exclusiveMinimum') else 'from'} {least:,}"
-    most = field.get("maximum", 2**31)
+    most: float = field.get("maximum", 2**31)
     return f"{kind}, {bounds}" + f" to {most:,}" * (most < 2**31 - 1)
 
 

@@ -24,6 +24,7 @@ PLAN = {
     "samples": 8,
     "tokens": 640,
     "units": 3,
+    "skippedRows": 2,
     "modelBytes": 2**30,
     "calibrated": False,
     "checkpointBytes": 2**29,

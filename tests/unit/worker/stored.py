@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from quantcal_worker.checkpoint import modules
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.source.stacked import unstack
@@ -16,6 +15,7 @@ from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
 from tests.support.channels import observation_of
+from tests.support.jobs import load_spec
 
 LOW, HIGH = -4.48, 2.0
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from quantcal_worker.jobfile import load_spec
+from tests.support.jobs import load_spec
 
 PATHS = {"model_path": "/m", "ptq_data_path": "/d.jsonl", "output_dir": "/stats"}
 BOTH_STAGES = PATHS | {"output_fp8_hf_path": "/fp8"}

@@ -5,12 +5,11 @@ import pytest
 
 from benchmarks.workloads import HY3
 from quantcal_worker.errors import StageError
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.planning.limits import check_tensor_parallel
 from quantcal_worker.planning.units import cut_into_units
 from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.stages.prepare import check
-from tests.support.jobs import LENGTHS
+from tests.support.jobs import LENGTHS, load_spec
 from tests.support.models import token_rows, write_tiny_model, write_token_rows
 
 

@@ -1,7 +1,6 @@
 """The commands. Each imports its stage when it runs, so that --help is quick."""
 
 import os
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -12,6 +11,7 @@ from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
 from quantcal_worker.cli.ending import conclude, reported
+from quantcal_worker.versions import version
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -33,10 +33,6 @@ class LoadedJob:
     """The AngelSlim config that the file holds, if it is one."""
 
 
-def load_spec(path: Path) -> Spec:
-    return load_job(path).spec
-
-
 def load_job(path: Path, name: str | None = None) -> LoadedJob:
     document, flat = _choose(path, name), None
     try:

@@ -1,7 +1,5 @@
 """Checks a job and plans it. No engine starts, and nothing is written to the output."""
 
-from importlib.metadata import version
-
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvCalibration, Spec
 from quantcal_worker.checkpoint.methods import refinements_of
@@ -27,6 +25,7 @@ from quantcal_worker.planning.plan import (
 from quantcal_worker.planning.signature import sign
 from quantcal_worker.planning.units import cut_into_units, with_moments
 from quantcal_worker.source.model import SourceModel
+from quantcal_worker.versions import version
 
 
 def make_plan(

@@ -1,7 +1,5 @@
 """Checks and plans a checkpoint's verification, so that it cannot fail for want of either."""
 
-from importlib.metadata import version
-
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.blueprint import Blueprint
@@ -15,6 +13,7 @@ from quantcal_worker.planning.mtp import calibrates_mtp
 from quantcal_worker.planning.plan import Baseline, Device, VerificationPlan
 from quantcal_worker.planning.planner import check_model, resolve_dtype
 from quantcal_worker.verification.emulation import why_emulated
+from quantcal_worker.versions import version
 
 _UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but it is not served"
 

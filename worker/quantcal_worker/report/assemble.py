@@ -1,7 +1,6 @@
 """Gathers a job's report. The job's last stage does this."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
@@ -16,6 +15,7 @@ from quantcal_worker.report.contents import Advice, Checkpoint, Method, Report, 
 from quantcal_worker.verification import gate
 from quantcal_worker.verification.findings import Findings
 from quantcal_worker.verification.predictions import SAMPLED, TOP_K
+from quantcal_worker.versions import version
 
 
 def assemble(spec: Spec, plan: Plan, blueprint: Blueprint | None = None) -> Report:

@@ -63,8 +63,8 @@ class HubOrigin:
         copies = [(c, commit, c.held(commit)) for c in caches if (commit := c.commit_of(revision))]
         has_weights = any(name.endswith(".safetensors") for *_, held in copies for name in held)
         try:
-            commit = self._hub.resolve(revision, patient=not has_weights)
-            sizes = self._cache.listing(commit) or self._hub.sizes(commit)
+            commit = self._hub.about(revision, patient=not has_weights)["sha"]
+            sizes = self._cache.listing(commit) or dict(self._hub.sizes(commit))
         except HubUnavailableError as outage:
             if not copies:
                 raise

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from errno import EACCES, EROFS
-from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import huggingface_hub as hub
@@ -31,33 +30,52 @@ class HubUnavailableError(StageError):
 @dataclass(frozen=True)
 class HubClient:
     repository: str
+    kind: Literal["model", "dataset"] = "model"
 
-    def resolve(self, revision: str, *, patient: bool) -> str:
+    def about(self, revision: str, *, patient: bool = True) -> dict[str, Any]:
+        """Its commit is `sha`."""
         with self._translated(revision):
             url = f"{self._api}/revision/{quote(revision, safe='')}"
-            return str(_get(url, patient=patient).json()["sha"])
+            found = dict(_get(url, patient=patient).json())
+            return found | {"sha": str(found["sha"])}
 
-    def sizes(self, commit: str) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        url = f"{self._api}/tree/{commit}?recursive=true"
-        with self._translated(commit):
-            while url:
-                page = _get(url)
-                sizes |= {e["path"]: e["size"] for e in page.json() if e["type"] == "file"}
-                url = page.links.get("next", {}).get("url")
-        return sizes
+    def sizes(
+        self, commit: str, folder: str = "", *, recursive: bool = True
+    ) -> Iterator[tuple[str, int]]:
+        """Of each file, by its path. A folder that is not there has none."""
+        place = f"{self._api}/tree/{commit}/{quote(folder, safe='')}".rstrip("/")
+        url = f"{place}?recursive={str(recursive).lower()}"
+        while url:
+            with self._translated(commit):
+                try:
+                    page = _get(url)
+                except errors.EntryNotFoundError:
+                    return
+                entries = [(e["path"], e["size"]) for e in page.json() if e["type"] == "file"]
+            yield from entries
+            url = page.links.get("next", {}).get("url")
 
     def read(self, commit: str, name: str, start: int, end: int) -> memoryview:
         content = memoryview(bytearray(end - start))
-        url = hub.hf_hub_url(self.repository, name, revision=commit)
-        with self._translated(commit, name):
-            for first in range(start, end, _REQUEST_BYTES):
-                last = min(first + _REQUEST_BYTES, end)
-                response = _get(url, {"Range": f"bytes={first}-{last - 1}"})
-                if response.status_code != HTTPStatus.PARTIAL_CONTENT:  # Some mirrors send it all.
-                    content[:] = response.content[start:end]
+        url = (
+            f"{constants.ENDPOINT}/{self.uri.removeprefix('hf://')}/resolve/{commit}/{quote(name)}"
+        )
+        for first in range(start, end, _REQUEST_BYTES):
+            last = min(first + _REQUEST_BYTES, end)
+            with self._translated(commit, name):
+                piece = _get(url, {"Range": f"bytes={first}-{last - 1}"}).content
+                if len(piece) == last - first:
+                    content[first - start : last - start] = piece
+                    continue
+                # Some mirrors send it all. A dataset is read in too many pieces for that.
+                if self.kind == "model":
+                    content[:] = piece[start:end]
                     break
-                content[first - start : last - start] = response.content
+            raise StageError(
+                self._cause,
+                f"{self.uri}/{name}: the server does not answer range requests. Download the "
+                "file, and give its path",
+            )
         return content
 
     def download(self, commit: str, name: str, cache: Path) -> None:
@@ -65,30 +83,41 @@ class HubClient:
             hub.hf_hub_download(self.repository, name, revision=commit, cache_dir=cache)
 
     @property
+    def uri(self) -> str:
+        return f"hf://{'datasets/' * (self.kind == 'dataset')}{self.repository}"
+
+    @property
     def _api(self) -> str:
-        return f"{constants.ENDPOINT}/api/models/{self.repository}"
+        return f"{constants.ENDPOINT}/api/{self.kind}s/{self.repository}"
+
+    @property
+    def _cause(self) -> Cause:
+        return Cause.INVALID_MODEL if self.kind == "model" else Cause.INVALID_DATASET
 
     @contextmanager
     def _translated(self, revision: str, name: str | None = None) -> Iterator[None]:
-        uri = f"hf://{self.repository}"
-        uncached = f"{name or f'revision {revision}'} of {uri} is not in the cache"
-        if hub.is_offline_mode():
-            raise HubUnavailableError(
-                Cause.INVALID_MODEL,
-                f"{uncached}, and HF_HUB_OFFLINE is set: unset it, or fill the cache with "
-                f"`hf download {self.repository} --revision {revision}`",
+        what = f"{name or f'revision {revision}'} of {self.uri}"
+        if self.kind == "model":
+            what += " is not in the cache, and"
+            offline = (
+                "HF_HUB_OFFLINE is set: unset it, or fill the cache with "
+                f"`hf download {self.repository} --revision {revision}`"
             )
+        else:
+            offline = "cannot be read offline: unset HF_HUB_OFFLINE, or give the path of a copy"
+        if hub.is_offline_mode():
+            raise HubUnavailableError(self._cause, f"{what} {offline}")
         try:
             yield
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
             for link in _chain(error):
-                if refusal := _refusal(link, uri, revision):
+                if refusal := _refusal(link, self.uri, revision, self._cause):
                     raise refusal from error
             reason = next(
                 link for link in _chain(error) if not isinstance(link, errors.EntryNotFoundError)
             )
             raise HubUnavailableError(
-                Cause.STORAGE_FAULT, f"{uncached}, and cannot be fetched: {reason}"
+                Cause.STORAGE_FAULT, f"{what} cannot be fetched: {reason}"
             ) from error
 
 
@@ -109,7 +138,7 @@ def _get(url: str, headers: dict[str, str] | None = None, *, patient: bool = Tru
     return response
 
 
-def _refusal(error: BaseException, uri: str, revision: str) -> StageError | None:
+def _refusal(error: BaseException, uri: str, revision: str, cause: Cause) -> StageError | None:
     if isinstance(error, ssl.SSLCertVerificationError):
         return HubUnavailableError(
             Cause.INVALID_SPEC,
@@ -117,7 +146,7 @@ def _refusal(error: BaseException, uri: str, revision: str) -> StageError | None
             "Name its CA's certificate in SSL_CERT_FILE",
         )
     if isinstance(error, errors.RevisionNotFoundError):
-        return StageError(Cause.INVALID_MODEL, f"{uri} has no such revision: {revision}")
+        return StageError(cause, f"{uri} has no such revision: {revision}")
     if isinstance(error, errors.HfHubHTTPError):
         if error.response.status_code not in (401, 403, 404):
             return None
@@ -129,7 +158,7 @@ def _refusal(error: BaseException, uri: str, revision: str) -> StageError | None
             message = f"cannot find {uri}: check its name, and that HF_TOKEN is valid for it"
         else:
             message = f"cannot find {uri}: check its name, and set HF_TOKEN if it is private"
-        return StageError(Cause.INVALID_MODEL, message)
+        return StageError(cause, message)
     if isinstance(error, OSError) and error.errno in (EACCES, EROFS) and error.filename:
         return StageError(
             Cause.STORAGE_DENIED,

@@ -5,13 +5,13 @@ It holds no time, path or DP size: the same job gives the same bytes.
 
 import hashlib
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Any, Literal
 
 from quantcal_api.base import ApiModel
 from quantcal_worker.planning.plan import Plan, Signature
 from quantcal_worker.statistics.names import expert_key
 from quantcal_worker.statistics.observation import Kind, Statistics
+from quantcal_worker.versions import version
 
 
 class Manifest(ApiModel):

@@ -5,9 +5,9 @@ import torch
 
 from quantcal_worker.checkpoint import modules
 from quantcal_worker.checkpoint.restoring import restore
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.stages.prepare import check
 from quantcal_worker.verification.rounding import Rounding, roundings
+from tests.support.jobs import load_spec
 from tests.unit.worker.checkpoint.written import PAIRS, PLAIN
 
 

@@ -9,8 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from quantcal_worker.jobfile import load_spec
-from tests.support.jobs import write_job
+from tests.support.jobs import load_spec, write_job
 from tests.support.object_store import object_store
 from tests.unit.worker.dataset.saving import jsonl, parquet
 
@@ -110,7 +109,7 @@ CONFIGS = [config("de", train="de/train*"), config("en", train="en/train*")]
         (LANGUAGES, None, "", "several sets of files: de/train.jsonl, en/train.jsonl"),
         (SHARDS, [config("default", sft="a*", gen="b*")], "", "none is `train`: sft (a*), gen"),
         (SHARDS, None, "/none/a.jsonl", f"no dataset file at {URI}/none/a.jsonl"),
-        (SHARDS, None, "@v9", "there is no such revision"),
+        (SHARDS, None, "@v9", "has no such revision: v9"),
     ],
 )
 def test_the_files_that_a_uri_means(hub, read, refused, tmp_path, names, configs, rest, result):

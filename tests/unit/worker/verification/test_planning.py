@@ -3,12 +3,11 @@ import json
 import pytest
 
 from quantcal_worker.errors import StageError
-from quantcal_worker.jobfile import load_spec
 from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.stages.prepare import check
 from quantcal_worker.stages.quantize import quantize
-from tests.support.jobs import LENGTHS, write_job
+from tests.support.jobs import LENGTHS, load_spec, write_job
 from tests.support.models import token_rows, write_tiny_model
 from tests.unit.worker.stored import prepare_and_merge
 
