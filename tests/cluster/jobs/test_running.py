@@ -38,7 +38,7 @@ def undisturbed(cluster, spec_in, bucket, tmp_path_factory):
         spec = spec_in(namespace)("3.tiny", verification=verification, **SPEC)
         job = Job(cluster, namespace, "3.tiny")
         chart = job_chart(folder / "chart", job.name, spec)
-        install = ["install", "tiny", chart, f"--namespace={namespace}", "--wait", "--timeout=9m"]
+        install = ["upgrade", "--install", "tiny", chart, "-n", namespace, "--wait", "--timeout=9m"]
         helm = background.submit(cluster.helm, *install)
         cluster.wait_until(lambda: cluster.get("calibrationjob", job.name, namespace), "the job")
 
