@@ -187,7 +187,22 @@ def test_a_draft_that_borrows_the_models_head_is_not_taken_for_incomplete(tmp_pa
     assert report["draft"]["kl"] > 0
 
 
-def test_four_bit_weights_are_served_as_they_are(verified):
-    report, _ = verified("qwen3", {"scheme": "w4a16"}, maxKl=0.06)
-    assert report["passed"]
-    assert (report["method"]["emulated"], report["method"]["fp8Cache"]) == (None, False)
+PER_TENSOR = {"kvCache": {"kGranularity": "per-tensor", "vGranularity": "per-tensor"}}
+# This model's keys and values are narrower than a block.
+BLOCKS = {"scheme": "fp8-block", "ignore": ["re:.*[qkv]_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "most"),
+    [
+        ({"scheme": "w4a16"}, 0.06),
+        (FP8 | PER_TENSOR | {"format": "angelslim"}, 0.03),
+        (BLOCKS, 0.03),
+    ],
+    ids=["w4a16", "angelslim", "fp8-block"],
+)
+def test_other_loaders_serve_their_checkpoints_as_they_are(verified, quantization, most):
+    report, error = verified("qwen3", quantization, maxKl=most)
+    assert error is None
+    method = report["method"]
+    assert (method["emulated"], method["fp8Cache"]) == (None, "kvCache" in quantization)

@@ -61,7 +61,7 @@ class Task:
             self.spec,
             self.fetch(model),
             baseline.device,
-            baseline.dtype,
+            self._dtype(model.blueprint),
             self.tensor_parallel,
             spans_bundles,
             draft=baseline.draft and not self.serving,
@@ -70,6 +70,14 @@ class Task:
         if self.serving:
             return arguments.to_time(load, self.serving)
         return arguments.to_predict(load, max(baseline.lengths))
+
+    def _dtype(self, blueprint: Blueprint) -> str:
+        """The source's, unless that is float32 and the loader or a GPU's kernels take 16 bits."""
+        baseline = self.planned.baseline
+        takes_float32 = baseline.device == "cpu" and blueprint.format.LOADS_IN_FLOAT32
+        if self.is_quantized and baseline.dtype == "float32" and not takes_float32:
+            return str(blueprint.inventory.model_dtype).removeprefix("torch.")
+        return baseline.dtype
 
     def _extra(self, blueprint: Blueprint) -> Arguments:
         baseline = self.planned.baseline

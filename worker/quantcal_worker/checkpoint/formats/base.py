@@ -65,6 +65,7 @@ class Format(ABC):
     KV_TENSOR: ClassVar[str] = "{attention}.{side}_scale"
     FINEST_EXPERT_BLOCK: ClassVar[int] = BLOCK
     """A loader may cut experts' blocks finer, so that they can be split over more GPUs."""
+    LOADS_IN_FLOAT32: ClassVar[bool] = True
     SERVER: ClassVar[str] = "vllm serve {model} --tensor-parallel-size {size}"
 
     @abstractmethod

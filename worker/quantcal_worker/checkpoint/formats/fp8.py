@@ -18,6 +18,7 @@ from quantcal_worker.checkpoint.methods import BLOCK, Method
 
 class Fp8(Format):
     FINEST_EXPERT_BLOCK = 32
+    LOADS_IN_FLOAT32 = False
 
     def settings(self, contents: Contents) -> Document:
         method = contents.selection.groups[0].method
