@@ -41,9 +41,7 @@ To look around, or to save the start on each run:
 Programs, state and logs are in ~/.cache/quantcal/testbed, or in QUANTCAL_TESTBED_CACHE.
 """
 
-from .cluster import Cluster
-from .commands import CommandError
 from .host import why_unsupported
 from .lifecycle import running
 
-__all__ = ["Cluster", "CommandError", "running", "why_unsupported"]
+__all__ = ["running", "why_unsupported"]

@@ -73,12 +73,13 @@ def run(
 def plan(
     job: JobFile,
     name: Name = None,
+    overwrite: Overwrite = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check a job and show what it needs. No engine starts, and nothing is written."""
 
     def action() -> None:
-        spec = _load(job, name).spec
+        spec = _load(job, name, overwrite=overwrite).spec
         from quantcal_worker.cli.forecast import describe, forecast
         from quantcal_worker.stages.prepare import check
 

@@ -19,19 +19,31 @@ _MOST_VALUES = 1_000_000
 
 # Left empty these would be read as absent, when whoever wrote them wanted the defaults.
 _SWITCHES = ("kvCache", "search", "quantization", "serving")
+_HOLDING_SWITCHES = ("spec", "calibration", "kvCache", "quantization", "verification")
 
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 
 
+def _check_switches(node: yaml.Node) -> None:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.value in _SWITCHES and value.tag.endswith(":null") and not value.value:
+            line = key.start_mark.line + 1
+            raise ValueError(f"line {line}: write `{key.value}: {{}}` to turn it on, or remove it")
+        if key.value in _HOLDING_SWITCHES:
+            _check_switches(value)
+
+
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_switches(node)
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for key, value in node.value:
+        for key, _ in node.value:
             line, name = key.start_mark.line + 1, str(key.value)
             if name in seen:
                 raise ValueError(f"line {line} repeats `{name}`")
-            if name in _SWITCHES and value.tag.endswith(":null") and not value.value:
-                raise ValueError(f"line {line}: write `{name}: {{}}` to turn it on, or remove it")
             seen.add(name)
         return super().construct_mapping(node, deep)
 

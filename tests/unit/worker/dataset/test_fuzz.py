@@ -1,7 +1,6 @@
 """Whatever a file holds, reading it gives samples or InvalidDataset. The seeds are fixed."""
 
 import gzip
-import os
 import random
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from quantcal_worker.errors import StageError
 from tests.unit.worker.dataset.saving import array, jsonl, parquet, table, zstd
 
-ROUNDS = int(os.environ.get("QUANTCAL_FUZZ_ROUNDS", 60))
+ROUNDS = 60
 CALL = {"function": {"name": "f", "arguments": "{}"}}
 ROWS = [
     {"messages": [{"role": "user", "content": "é"}, {"role": "gpt", "tool_calls": [CALL]}]},

@@ -91,8 +91,11 @@ def test_a_config_that_passes_gives_every_fact_without_an_exception():
             {"rope_parameters": {"type": "yarn", "original_max_position_embeddings": value}},
         )
     ]
-    for document in (COMMON_CONFIG | change for change in changes):
-        if not any(wrong_types(document, tested=False)):
-            for fact in facts:
-                getattr(ModelConfig(document).unquantized(), fact)
-                getattr(ModelConfig(document), fact)
+    documents = [COMMON_CONFIG | change for change in changes]
+    passing = [each for each in documents if not any(wrong_types(each, tested=False))]
+    assert len(documents) / 2 < len(passing) < len(documents)
+    assert "max_length" in facts
+    for document in passing:
+        for fact in facts:
+            getattr(ModelConfig(document).unquantized(), fact)
+            getattr(ModelConfig(document), fact)
