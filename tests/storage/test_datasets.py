@@ -8,7 +8,7 @@ from quantcal_api.spec import Dataset
 from quantcal_worker.dataset.containers import read_rows
 from quantcal_worker.dataset.finding import find_files
 from quantcal_worker.errors import StageError
-from tests.unit.worker.dataset.saving import jsonl, parquet
+from tests.support.saving import jsonl, parquet
 
 
 def test_a_file_a_folder_and_a_glob(anywhere):

@@ -11,7 +11,7 @@ from quantcal_worker.checkpoint import layout
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import contents
 from tests.support.models import write_tiny_model, written_tensors
-from tests.unit.worker.stored import prepare_and_merge
+from tests.support.stored import prepare_and_merge
 
 FP8 = {"scheme": "fp8-static", "kvCache": {}, "errorFeedback": False}
 

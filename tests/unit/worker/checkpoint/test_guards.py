@@ -11,7 +11,7 @@ from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.storage import Folder
 from tests.support.models import write_tiny_model
-from tests.unit.worker.stored import prepare_and_merge
+from tests.support.stored import prepare_and_merge
 
 FP8 = {"scheme": "fp8-dynamic", "errorFeedback": False}
 

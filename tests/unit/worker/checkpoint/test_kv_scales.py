@@ -2,8 +2,8 @@ import pytest
 
 from quantcal_worker.stages.quantize import quantize
 from tests.support.models import write_tiny_model
+from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN, Written, small_job
-from tests.unit.worker.stored import prepare_and_merge
 
 BLOCKS = [f"model.layers.{layer}.self_attn" for layer in range(3)]
 

@@ -9,7 +9,7 @@ from quantcal_worker.checkpoint.formats import compressed_tensors, slimquant
 from quantcal_worker.checkpoint.methods import Number, Weights
 from quantcal_worker.checkpoint.numerics import feedback, scaling
 from tests.support.decoding.slimquant import unpack_slimquant
-from tests.unit.worker.stored import inputs_of
+from tests.support.stored import inputs_of
 
 CPU = torch.device("cpu")
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import linear, rms_norm, silu
 
 from tests.support.models import write_tiny_model
+from tests.support.stored import LOW, inputs_of
 from tests.unit.worker.checkpoint.written import (
     PAIRS,
     PLAIN,
@@ -15,7 +16,6 @@ from tests.unit.worker.checkpoint.written import (
     relative_error,
     write_checkpoint,
 )
-from tests.unit.worker.stored import LOW, inputs_of
 
 CT = "compressed-tensors"
 # SlimQuant needs experts.

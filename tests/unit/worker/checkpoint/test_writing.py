@@ -8,8 +8,8 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import contents
 from tests.support.models import write_tiny_model
+from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN, small_job, write_checkpoint
-from tests.unit.worker.stored import prepare_and_merge
 
 INT8 = {"scheme": "int8-dynamic", "format": "ascend", "errorFeedback": False}
 

@@ -10,7 +10,7 @@ from quantcal_worker.stages.quantize import quantize
 from tests.support.decoding import decode
 from tests.support.jobs import without_claim, write_job
 from tests.support.models import write_token_rows, written_tensors
-from tests.unit.worker.stored import prepare_and_merge
+from tests.support.stored import prepare_and_merge
 
 PAIRS = [(scheme, form) for scheme, forms in FORMATS_OF.items() for form in forms]
 PLAIN = {"smoothing": False, "clipping": False, "errorFeedback": False}

@@ -9,7 +9,7 @@ from quantcal_worker.dataset import limits
 from quantcal_worker.errors import StageError
 from quantcal_worker.stages.prepare import check
 from tests.support.jobs import load_spec
-from tests.unit.worker.dataset.saving import array, jsonl, parquet, table
+from tests.support.saving import array, jsonl, parquet, table
 
 
 def numbered(*numbers):

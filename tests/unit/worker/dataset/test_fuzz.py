@@ -6,7 +6,7 @@ import random
 import pytest
 
 from quantcal_worker.errors import StageError
-from tests.unit.worker.dataset.saving import array, jsonl, parquet, table, zstd
+from tests.support.saving import array, jsonl, parquet, table, zstd
 
 ROUNDS = 60
 CALL = {"function": {"name": "f", "arguments": "{}"}}

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from tests.support.jobs import load_spec, write_job
 from tests.support.object_store import object_store
-from tests.unit.worker.dataset.saving import jsonl, parquet
+from tests.support.saving import jsonl, parquet
 
 URI, COMMIT = "hf://datasets/org/name", "c" * 40
 

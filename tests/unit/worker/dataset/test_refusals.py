@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from quantcal_api.spec import Dataset, HeldOut
 from quantcal_worker.dataset import limits
 from tests.support.jobs import write_job
-from tests.unit.worker.dataset.saving import array, jsonl, parquet, table, zstd
+from tests.support.saving import array, jsonl, parquet, table, zstd
 from tests.unit.worker.dataset.tiny import ids_of
 
 GOOD = {"text": "fine"}

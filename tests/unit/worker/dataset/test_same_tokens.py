@@ -6,7 +6,7 @@ import gzip
 import json
 
 from quantcal_worker.dataset.containers import json_values
-from tests.unit.worker.dataset.saving import array, as_text, jsonl, parquet, table, zstd
+from tests.support.saving import array, as_text, jsonl, parquet, table, zstd
 from tests.unit.worker.dataset.tiny import ids_of
 
 SYSTEM = "Be brief; be kind."

@@ -8,8 +8,8 @@ import pytest
 from quantcal_worker.stages.quantize import quantize
 from tests.support import breaking
 from tests.support.models import write_tiny_model
+from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN, small_job
-from tests.unit.worker.stored import prepare_and_merge
 
 EXPERT = "model.layers.1.mlp.experts.2"
 DRAFT_INPUT = "model.layers.2.self_attn.o_proj.input_scale"

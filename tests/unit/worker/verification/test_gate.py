@@ -12,8 +12,8 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.verification.measurer import Measurer
 from quantcal_worker.verification.records import Measurement, Records
+from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN
-from tests.unit.worker.stored import prepare_and_merge
 
 FP8 = {"scheme": "fp8-static", "format": "fp8", "kvCache": {}, "ignore": ["o_proj"]} | PLAIN
 FOUND = Accuracy(kl=0.08, perplexity=11, base_perplexity=10, top1_agreement=0.9)

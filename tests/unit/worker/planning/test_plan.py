@@ -6,7 +6,6 @@ import pytest
 from benchmarks.workloads import HY3
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import check_tensor_parallel
-from quantcal_worker.planning.units import cut_into_units
 from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.stages.prepare import check
 from tests.support.jobs import LENGTHS, load_spec
@@ -23,16 +22,6 @@ def test_plan_prints_the_size_of_the_job_and_writes_nothing(quantcal, job, tmp_p
     assert summary["units"] == 5
     assert len(summary["fingerprint"]) == 64
     assert not (tmp_path / "out").exists()
-
-
-def test_units_keep_the_order_end_where_the_search_does_and_shrink_at_the_end():
-    units = cut_into_units([6, 4, 1, 25, 9, 9, 9, 9, 9], batch_tokens=10, searched=3)
-    assert [(unit.batches, unit.histograms) for unit in units] == [
-        ([[6, 4], [1]], True),
-        ([[25], [9]], False),
-        ([[9], [9], [9]], False),
-        ([[9]], False),
-    ]
 
 
 def test_long_rows_are_cut_and_short_ones_are_not_padded(job):

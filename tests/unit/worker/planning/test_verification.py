@@ -9,7 +9,7 @@ from quantcal_worker.stages.prepare import check
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import LENGTHS, load_spec, write_job
 from tests.support.models import token_rows, write_tiny_model
-from tests.unit.worker.stored import prepare_and_merge
+from tests.support.stored import prepare_and_merge
 
 FP8 = {"quantization": {"scheme": "fp8-dynamic"}}
 ROWS = token_rows(LENGTHS)

@@ -11,7 +11,6 @@ from quantcal_worker.collect import channels, torch_kernels
 from quantcal_worker.collect.collector import Collector, Share
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.plan import Unit
-from quantcal_worker.planning.units import cut_into_units, with_moments
 from quantcal_worker.statistics import codec, tensor_file
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.checks import check_unit
@@ -161,9 +160,3 @@ def test_the_file_has_the_bytes_that_the_library_writes():
     content = safetensors.numpy.save(arrays, metadata)
     assert tensor_file.pack(arrays, metadata) == content
     np.testing.assert_equal(tensor_file.unpack(content), (arrays, metadata))
-
-
-@pytest.mark.parametrize(("batch_tokens", "units"), [(16384, 2), (64, 16)])
-def test_moments_end_after_enough_tokens_or_too_many_units(batch_tokens, units):
-    planned = with_moments(cut_into_units([batch_tokens] * 512, batch_tokens, searched=0))
-    assert [unit.index for unit in planned if unit.moments] == list(range(units))

@@ -6,33 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from quantcal_api.spec import KvSearch
 from quantcal_worker.collect import torch_kernels
 from quantcal_worker.collect.collector import Collector, Share
 from quantcal_worker.collect.heads import heads_of_rank
 from quantcal_worker.statistics import codec
-from quantcal_worker.statistics.kv_search import search_per_head, search_per_tensor
 from quantcal_worker.statistics.observation import Kind, Site, merge
-from tests.support.jobs import SEARCH
-from tests.support.search import search_errors
-
-HEADS, WIDTH = 4, 16
-
-
-def keys(tokens, seed=0, dtype=torch.bfloat16):
-    values = torch.randn(tokens, HEADS, WIDTH, generator=torch.Generator().manual_seed(seed))
-    return (values * torch.tensor([0.01, 1, 3, 40])[:, None]).to(dtype)
-
-
-def observed(*batches, heads=range(HEADS)):
-    pattern_type = "float16" if batches[0].dtype == torch.float16 else "bfloat16"
-    share = Share(Site("k", Kind.KV, HEADS, WIDTH, pattern_type), heads)
-    collector = Collector([share], torch.device("cpu"), torch_kernels)
-    collector.see_heads("k", torch.full((3, len(heads), WIDTH), 1e4))  # A warm-up pass.
-    collector.begin(histograms=True)
-    for batch in batches:
-        collector.see_heads("k", batch[:, heads.start : heads.stop])
-    return collector.read()
+from tests.support.caches import HEADS, WIDTH, keys, observed
 
 
 def test_ranges_and_counts_are_those_of_the_values_with_no_trace_of_the_warm_up():
@@ -54,25 +33,6 @@ def test_merging_units_or_ranks_in_any_order_gives_the_bytes_of_one_pass():
     for parts in (by_unit, by_unit[::-1], by_rank, by_rank[::-1]):
         stored = (codec.decode(codec.encode(part)) for part in parts)
         assert codec.encode(reduce(merge, stored)) == whole
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("seed", range(4))
-def test_the_search_chooses_what_brute_force_does(dtype, seed):
-    values = keys(300, seed, dtype)
-    seen, search = observed(values)["k"], KvSearch.model_validate(SEARCH)
-    choices = [search_per_tensor(seen, search), *search_per_head(seen, search)]
-    for choice, raw in zip(choices, [values, *values.unbind(1)], strict=True):
-        amax = float(raw.abs().max())
-        errors = search_errors(raw, amax, SEARCH)
-        best = min(errors, key=errors.get)
-        assert choice.multiplier == pytest.approx(best)
-        assert choice.scale == pytest.approx(2 * amax / 448 * best)
-
-
-def test_a_cache_of_zeros_ties_and_takes_the_first_multiplier():
-    choice = search_per_tensor(observed(keys(5) * 0)["k"], KvSearch())
-    assert (choice.multiplier, choice.scale) == pytest.approx((0.8, 0.8e-8), rel=1e-9, abs=0)
 
 
 @pytest.mark.parametrize(

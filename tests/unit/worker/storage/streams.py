@@ -1,0 +1,4 @@
+def breaking(error, *pieces):
+    """A stream that fails after these pieces."""
+    yield from pieces
+    raise error
