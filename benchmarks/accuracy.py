@@ -10,7 +10,6 @@ stage are shown beside those.
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +25,12 @@ from benchmarks.divergence import (
     source_model,
     split_rows,
 )
+from tests.support.checkout import UV
+from tests.support.commands import run
 from tests.support.decoding import decode
 from tests.support.jobs import run_command, write_spec
 
 TARGETS = {"fp8-static": 0.0258, "int8-dynamic": 0.012, "int8-static": 0.05, "w4a16": 0.135}
-UV = Path(__file__).parents[1] / ".tools/uv/bin/uv"
 
 
 def run_job(folder, name, **sections):
@@ -85,8 +85,7 @@ def peer(folder, articles):
         "--with=llmcompressor==0.15.0",
     ]
     script = ["python", "-m", "benchmarks.llm_compressor_peer", articles, folder / "peer.json"]
-    done = subprocess.run([*overlay, *script], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
+    run([*overlay, *script], timeout=None)
     return json.loads((folder / "peer.json").read_text())
 
 

@@ -7,7 +7,6 @@ pods are created and stay Pending, and the machine's cores go to the control pla
 """
 
 import argparse
-import os
 import time
 from datetime import datetime
 
@@ -83,12 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=300)
     count = parser.parse_args().jobs
-    keep = os.environ.get("QUANTCAL_TESTBED_KEEP") == "1"
-    with (
-        testbed.running(keep=keep) as cluster,
-        installed(cluster),
-        cluster.namespace() as namespace,
-    ):
+    with testbed.running() as cluster, installed(cluster), cluster.namespace() as namespace:
         measure(cluster, namespace, count)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.browser import chromium
+from tests.browser.chromium import chromium
 
 # On a busy machine, torch's threads make thousands of small operations ten times slower.
 torch.set_num_threads(1)

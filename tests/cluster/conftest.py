@@ -1,20 +1,17 @@
 """Fixtures of the cluster tier. The docstring of `testbed` says what they offer."""
 
-import os
-
 import pytest
 
 from tests.cluster import testbed
-from tests.cluster.product import ROOT
+from tests.support.checkout import ROOT
+from tests.support.skipping import skip_unless_ci
 
 
 @pytest.fixture(scope="session")
 def cluster():
     if reason := testbed.why_unsupported():
-        if os.environ.get("CI") == "true":
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason)
-    with testbed.running(keep=os.environ.get("QUANTCAL_TESTBED_KEEP") == "1") as cluster:
+        skip_unless_ci(reason)
+    with testbed.running() as cluster:
         yield cluster
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).parents[2]
+from tests.support.checkout import ROOT
+
 CHART = ROOT / "helm/quantcal"
 HOME_NAMESPACE = "quantcal-system"
 

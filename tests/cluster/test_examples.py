@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from quantcal_worker.jobfile import load_job
-from tests.cluster.product import ROOT
+from tests.support.checkout import ROOT
 
 EXAMPLES = ROOT / "examples"
 LAPTOP = EXAMPLES / "laptop/job.yaml"

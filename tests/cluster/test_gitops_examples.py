@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.cluster.product import ROOT
+from tests.support.checkout import ROOT
 
 EXAMPLE = ROOT / "examples/gitops/kustomize"
 

@@ -1,7 +1,6 @@
 """Datasets with a real model's tokenizer and template, against transformers' own result."""
 
 import json
-from pathlib import Path
 
 from transformers import AutoTokenizer
 
@@ -9,11 +8,12 @@ from benchmarks.divergence import MODEL
 from quantcal_api.spec import Spec
 from quantcal_worker.dataset.samples import read_samples
 from quantcal_worker.source.model import SourceModel
+from tests.support.checkout import ROOT
 
 
 def test_a_real_tokenizer_gives_what_transformers_does_wherever_a_row_is_cut(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    prose = (Path(__file__).parents[2] / "README.md").read_text() * 20
+    prose = (ROOT / "README.md").read_text() * 20
     # So few tokens that the first guess at how much to tokenize is too short.
     sparse = ("=" * 64 + "\n") * 3000
     chat = [{"role": "user", "content": "Summarize"}, {"role": "assistant", "content": prose}]

@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 from benchmarks.divergence import MODEL, log_probabilities, mean_kl, perplexity, source_model
 from quantcal_worker.stages.prepare import check
 from tests.support import serving
+from tests.support.checkout import ROOT
 from tests.support.jobs import artifact, load_spec, run_command
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "laptop"
+EXAMPLE = ROOT / "examples" / "laptop"
 
 
 def test_the_demo_ends_with_a_verified_checkpoint_whose_figures_are_true(tmp_path):

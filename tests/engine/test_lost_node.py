@@ -1,15 +1,14 @@
 import json
-import subprocess
 import sys
 
 from tests.support import lost_node
+from tests.support.commands import run
 from tests.support.isolation import isolated
 
 
 def test_a_rank_comes_back_on_the_node_that_replaces_its_own(tmp_path):
     command = [*isolated(), sys.executable, "-m", lost_node.__name__, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-6000:]
+    result = run(command)
     (warning,) = [line for line in result.stderr.splitlines() if "is lost" in line]
     assert "rank 1 is lost, and will be started again: one of its nodes has died" in warning
 

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from tests.packaging.installation import ROOT, UV, Installation, run
+from tests.packaging.installation import Installation, run
+from tests.support.checkout import ROOT, UV
 
 
 @pytest.fixture(scope="session")

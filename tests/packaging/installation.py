@@ -1,21 +1,17 @@
 """A clean virtual environment, and the commands in it."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-UV = ROOT / ".tools/uv/bin/uv"
+from tests.support import commands
+from tests.support.checkout import UV
 
 _LEADS_TO_THE_CHECKOUT = ("PYTHONPATH", "VIRTUAL_ENV")
 
 
 def run(*argv, cwd, check=True):
     env = {name: value for name, value in os.environ.items() if name not in _LEADS_TO_THE_CHECKOUT}
-    done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, check=False)
-    assert not (check and done.returncode), done.stdout + done.stderr
-    return done
+    return commands.run(argv, check=check, env=env, cwd=cwd, timeout=None)
 
 
 class Installation:

@@ -5,7 +5,8 @@ import zipfile
 import pytest
 import yaml
 
-from tests.packaging.installation import ROOT, run
+from tests.packaging.installation import run
+from tests.support.checkout import ROOT
 
 PACKAGES = ["api/quantcal_api", "operator/quantcal_operator", "worker/quantcal_worker"]
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.packaging.installation import ROOT
+from tests.support.checkout import ROOT
 from tests.support.models import write_tiny_model, write_token_rows
 
 # With an empty cache, an install first downloads 5 GB.

@@ -8,6 +8,7 @@ from http.client import HTTPConnection
 from urllib.parse import quote, urlencode
 
 from tests.storage import programs
+from tests.support.loopback import free_port
 
 ACCOUNT, KEY = "tests", b64encode(b"the key of the storage tests").decode()
 
@@ -40,7 +41,7 @@ class Azurite:
 
 @contextmanager
 def azurite(folder):
-    server = Azurite(programs.free_port())
+    server = Azurite(free_port())
     options = ["--blobHost", "127.0.0.1", "--blobPort", str(server.port), "--silent"]
     options += ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck"]
     with programs.running(

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from urllib.parse import parse_qsl, unquote
 
-from tests.support.object_store import Handler, object_store
+from tests.support.loopback import Handler, serving
 
 TOKEN = "the-token-of-the-storage-tests"
 PAGE = 20
@@ -39,6 +39,5 @@ def gcs(minio):
             status, back, content = minio.request(self.command, path, query, body, headers)
             return status, {name: back[name] for name in _PASSED_BACK if name in back}, content
 
-    with object_store(Front) as (endpoint, switch_on):
-        switch_on()
+    with serving(Front) as endpoint:
         yield endpoint

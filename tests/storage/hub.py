@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, unquote
 
-from tests.support.object_store import Handler, object_store
+from tests.support.loopback import Handler, serving
 
 REPOSITORY, TOKEN = "maker/tiny", "hf_the_token_of_the_storage_tests"
 COMMIT, OTHER_COMMIT = "a" * 40, "b" * 40
@@ -59,13 +59,12 @@ class Hub:
 
 
 @contextmanager
-def serving(files):
+def stand_in(files):
     hub = Hub(files)
 
     class Asking(Handler):
         def reply(self, _):
             return hub.reply(self.path, self.headers)
 
-    with object_store(Asking) as (hub.endpoint, switch_on):
-        switch_on()
+    with serving(Asking) as hub.endpoint:
         yield hub

@@ -10,8 +10,9 @@ from http.client import HTTPSConnection
 from pathlib import Path
 from urllib.parse import quote
 
-from tests.cluster.testbed.commands import run
-from tests.storage.programs import free_port, program, running
+from tests.storage.programs import program, running
+from tests.support.commands import run
+from tests.support.loopback import free_port
 
 KEY_ID, SECRET = "storage-tests", "storage-tests-secret"
 

@@ -1,13 +1,13 @@
 """Installs the servers beside the test cluster's programs, and runs them on loopback."""
 
 import os
-import socket
 import subprocess
 from contextlib import contextmanager
 
 from tests.cluster.testbed import install
-from tests.cluster.testbed.commands import run, wait_until
-from tests.support.isolation import skip_unless_ci
+from tests.support.commands import run, wait_until
+from tests.support.installing import conda_install, once
+from tests.support.skipping import skip_unless_ci
 
 MINIO = next(pin for pin in install.CONDA_PACKAGES if pin.startswith("minio-server"))
 CONDA_PACKAGES = [MINIO, "nodejs==22.22.3", "openssl"]
@@ -15,17 +15,12 @@ AZURITE = "azurite@3.35.0"
 
 
 def program(name):
-    return _installed("storage", CONDA_PACKAGES, install._conda_install) / "bin" / name
+    return _installed("storage", CONDA_PACKAGES, conda_install) / "bin" / name
 
 
 def azurite():
     script = _installed("azurite", AZURITE, _npm_install) / "node_modules/.bin/azurite-blob"
     return [program("node"), script]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @contextmanager
@@ -52,7 +47,7 @@ def running(command, folder, is_ready, **variables):
 
 def _installed(name, pins, installer):
     try:
-        return install._once(name, pins, installer)
+        return once(name, pins, installer)
     except Exception as error:
         skip_unless_ci(f"cannot install {pins}: {error}")
 

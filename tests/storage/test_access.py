@@ -15,10 +15,10 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
 from quantcal_worker.errors import StageError
 from quantcal_worker.storage import Folder
-from tests.cluster.testbed.commands import run
 from tests.storage import azurite, minio
 from tests.storage.programs import program
-from tests.support.object_store import Handler, object_store
+from tests.support.commands import run
+from tests.support.loopback import Handler, serving, switched_off
 
 
 @pytest.fixture
@@ -70,8 +70,7 @@ def test_a_certificate_that_trust_cannot_mend(s3, refusal, tmp_path, options, wo
             with suppress(OSError):
                 context.wrap_socket(self.request, server_side=True).close()
 
-    with object_store(Secure) as (endpoint, switch_on):
-        switch_on()
+    with serving(Secure) as endpoint:
         endpoint = endpoint.replace("http", "https")
         settings = Storage(endpoint=endpoint, ca_bundle=certificate.read_text())
         assert words in refusal(lambda: Folder.open(s3.uri, settings))
@@ -166,8 +165,7 @@ def test_a_workload_identity_is_asked_for_credentials(s3, monkeypatch, tmp_path)
     for name in s3.credentials:
         monkeypatch.delenv(name)
     (tmp_path / "token").write_text("the pod's token")
-    with object_store(PodIdentity) as (endpoint, switch_on):
-        switch_on()
+    with serving(PodIdentity) as endpoint:
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", endpoint)
         monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
@@ -179,7 +177,7 @@ def test_an_identity_that_is_out_of_reach_is_a_fault_that_names_the_fix(s3, monk
     for name in s3.credentials:
         monkeypatch.delenv(name)
     monkeypatch.setenv(RETRY_SECONDS_VARIABLE, "0")
-    with object_store() as (refusing, _):
+    with switched_off() as (refusing, _):
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", refusing)
         with pytest.raises(StageError, match="no credentials were found: set AWS_") as caught:
             Folder.open(s3.uri, s3.settings).files()

@@ -12,9 +12,9 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model, Storage
 from quantcal_worker.errors import StageError
 from quantcal_worker.source.model import SourceModel
-from tests.storage.hub import COMMIT, OTHER_COMMIT, REPOSITORY, TOKEN, serving
-from tests.support.isolation import skip_unless_ci
-from tests.support.object_store import object_store
+from tests.storage.hub import COMMIT, OTHER_COMMIT, REPOSITORY, TOKEN, stand_in
+from tests.support.loopback import switched_off
+from tests.support.skipping import skip_unless_ci
 
 URI = f"hf://{REPOSITORY}"
 WEIGHTS = "model.safetensors"
@@ -47,7 +47,7 @@ def point_at(monkeypatch, tmp_path):
 @pytest.fixture
 def hub(tiny_model, point_at, waits):
     files = {file.name: file.read_bytes() for file in tiny_model.iterdir()}
-    with serving(files | {"README.md": b"read me", "docs/a b#1%+é.txt": b"odd"}) as hub:
+    with stand_in(files | {"README.md": b"read me", "docs/a b#1%+é.txt": b"odd"}) as hub:
         point_at(hub.endpoint)
         yield hub
 
@@ -55,7 +55,7 @@ def hub(tiny_model, point_at, waits):
 @pytest.fixture(params=["offline", "unreachable", "failing"])
 def cut_off(request, hub, point_at, monkeypatch):
     """Call it to lose the Hub. It returns the cause of an error that follows from that."""
-    with object_store() as (refusing, _):
+    with switched_off() as (refusing, _):
 
         def cut_off():
             if request.param == "offline":

@@ -2,13 +2,12 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import yaml
 
 from quantcal_worker.jobfile import load_job
-from tests.support import ray_nodes
+from tests.support import commands, ray_nodes
 from tests.support.isolation import isolated
 
 QUANTCAL = [sys.executable, "-m", "quantcal_worker"]
@@ -59,10 +58,7 @@ def run_here(job):
 def run_command(*arguments, prefix=()):
     # As in a user's shell: without the variables that engines in this process have set.
     env = {name: value for name, value in os.environ.items() if not name.startswith(ENGINE_SET)}
-    command = [*prefix, *QUANTCAL, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result
+    return commands.run([*prefix, *QUANTCAL, *arguments], env=env, timeout=None)
 
 
 def artifact(output, name):

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from tests.cluster.jobs.inputs import LENGTHS, PODS
-from tests.cluster.product import ROOT, Job, installed
+from tests.cluster.product import Job, installed
+from tests.support.checkout import ROOT
 from tests.support.models import write_tiny_model, write_token_rows
 
 # Run only when it is named, as `make test-images` does.

@@ -18,7 +18,7 @@ def main():
     arguments = parser.parse_args()
 
     logging.basicConfig(format="%(message)s")
-    logging.getLogger(__package__).setLevel(logging.INFO)
+    logging.getLogger("tests").setLevel(logging.INFO)
     if reason := host.why_unsupported():
         sys.exit(reason)
     match arguments.action:

@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from .commands import wait_until
+from tests.support.commands import wait_until
+
 from .paths import NAME, STATE
 
 ROOT = Path("/sys/fs/cgroup")

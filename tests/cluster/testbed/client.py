@@ -3,7 +3,9 @@
 import json
 import os
 
-from . import commands, credentials, network
+from tests.support import commands
+
+from . import credentials, network
 from .paths import BIN, STATE
 
 

@@ -4,7 +4,9 @@ import contextlib
 import uuid
 from pathlib import Path
 
-from . import client, commands, diagnosis, images, kuberay, kueue, nodes
+from tests.support import commands
+
+from . import client, diagnosis, images, kuberay, kueue, nodes
 from .s3 import S3
 
 

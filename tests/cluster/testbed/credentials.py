@@ -2,7 +2,8 @@
 
 import json
 
-from .commands import run
+from tests.support.commands import run
+
 from .network import HUB_ADDRESS, SERVICES
 from .paths import STATE
 

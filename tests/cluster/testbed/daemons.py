@@ -5,7 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from .commands import wait_until
+from tests.support.commands import wait_until
+
 from .paths import BIN, LOGS, STATE
 
 RECORDS = STATE / "daemons"

@@ -4,8 +4,9 @@ import os
 import platform
 import shutil
 
+from tests.support.commands import run
+
 from . import install
-from .commands import run
 
 
 def why_unsupported():

@@ -1,20 +1,15 @@
-"""Installs the cluster's programs into the cache folder. Repeating it costs nothing."""
+"""The cluster's programs, their pins, and how those that no registry has are built."""
 
-import asyncio
-import hashlib
 import json
-import logging
 import os
 import re
 import shutil
 from pathlib import Path
 
-import rattler
+from tests.support.commands import run
+from tests.support.installing import apt_install, conda_install, once
 
-from .commands import run
-from .paths import BIN, CACHE, TOOLS
-
-log = logging.getLogger(__name__)
+from .paths import BIN
 
 CNI_PLUGINS = Path("/usr/lib/cni")
 
@@ -47,8 +42,8 @@ GO_PACKAGE = "go-nocgo==1.26.3"
 
 def everything():
     if missing := missing_debian_packages():
-        _apt_install(missing)
-    programs = _once("conda", CONDA_PACKAGES, _conda_install) / "bin"
+        apt_install(missing)
+    programs = once("conda", CONDA_PACKAGES, conda_install) / "bin"
     BIN.unlink(missing_ok=True)
     BIN.symlink_to(programs)
     kuberay()
@@ -60,47 +55,12 @@ def missing_debian_packages():
 
 def kuberay():
     """The folder that holds KubeRay's `ray-operator` and its `crds`."""
-    return _once("kuberay", KUBERAY_MODULE, _build_kuberay)
+    return once("kuberay", KUBERAY_MODULE, _build_kuberay)
 
 
 def kueue():
     """The folder that holds `kueue`, its `crds` and `webhooks.yaml`. Built on first use only."""
-    return _once("kueue", KUEUE_MODULE, _build_kueue)
-
-
-def _once(name, pins, install):
-    """The folder that `install(pins, folder)` filled. A new pin or a broken install starts anew."""
-    folder = TOOLS / f"{name}-{hashlib.sha256(repr(pins).encode()).hexdigest()[:8]}"
-    finished = folder / ".finished"
-    if not finished.exists():
-        log.info("Installing %s into %s", pins, folder)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        install(pins, folder)
-        finished.touch()
-    return folder
-
-
-def _apt_install(packages):
-    log.info("Installing %s with apt-get", packages)
-    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-    run(["apt-get", "update"], env=env)
-    run(["apt-get", "install", "-y", "--no-install-recommends", "--no-remove", *packages], env=env)
-
-
-def _conda_install(specs, folder):
-    async def solve_and_install():
-        records = await rattler.solve(
-            ["conda-forge"],
-            specs,
-            gateway=rattler.Gateway(cache_dir=CACHE / "downloads/index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        await rattler.install(
-            records, folder, cache_dir=CACHE / "downloads/packages", show_progress=False
-        )
-
-    asyncio.run(solve_and_install())
+    return once("kueue", KUEUE_MODULE, _build_kueue)
 
 
 def _build_kuberay(module, folder):
@@ -116,7 +76,7 @@ def _build_kueue(module, folder):
 
 def _go_install(module, program, folder):
     """Build one of a module's programs into `folder`, and return where the module's source is."""
-    go = _go_on_path() or _once("go", [GO_PACKAGE], _conda_install) / "bin/go"
+    go = _go_on_path() or once("go", [GO_PACKAGE], conda_install) / "bin/go"
     # A GOROOT meant for the machine's own Go would mislead the one installed here.
     env = os.environ | {"GOBIN": str(folder), "GOROOT": "", "GOTOOLCHAIN": "local"}
     run([go, "install", program], env=env | {"CGO_ENABLED": "0"}, timeout=1800)

@@ -9,8 +9,9 @@ import shutil
 
 import yaml
 
+from tests.support.commands import wait_until
+
 from . import client, credentials, daemons, install, network
-from .commands import wait_until
 from .paths import STATE
 
 NAME = "kueue"

@@ -4,7 +4,10 @@ import contextlib
 import fcntl
 import json
 import logging
+import os
 import shutil
+
+from tests.support.installing import CACHE
 
 from . import (
     cgroups,
@@ -18,7 +21,7 @@ from . import (
     nodes,
 )
 from .cluster import Cluster
-from .paths import CACHE, LOGS, STATE
+from .paths import LOGS, STATE
 from .s3 import S3
 
 log = logging.getLogger(__name__)
@@ -31,9 +34,12 @@ class ClusterBusyError(RuntimeError):
 
 
 @contextlib.contextmanager
-def running(*, keep=False):
-    """A cluster for the length of the block. With `keep`, reuse one that is up, and leave it up."""
-    if keep:
+def running():
+    """A cluster for the length of the block.
+
+    With QUANTCAL_TESTBED_KEEP=1, reuse one that is up, and leave it up.
+    """
+    if os.environ.get("QUANTCAL_TESTBED_KEEP") == "1":
         if not is_up():
             up()
         with _lock(fcntl.LOCK_SH):

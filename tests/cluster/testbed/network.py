@@ -9,7 +9,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from .commands import run
+from tests.support.commands import run
+
 from .paths import NAME
 
 MACHINES = ipaddress.ip_network("10.77.0.0/24")

@@ -5,8 +5,9 @@ import os
 import shlex
 from pathlib import Path
 
+from tests.support.commands import run, wait_until
+
 from . import cgroups, client, credentials, daemons, images, network
-from .commands import run, wait_until
 from .install import CNI_PLUGINS
 from .network import NODES
 from .paths import LOGS, STATE

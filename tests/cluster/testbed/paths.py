@@ -1,13 +1,9 @@
 """Where the test cluster keeps its programs and its state, all outside the checkout."""
 
 import hashlib
-import os
-from pathlib import Path
 
-CACHE = Path(os.environ.get("QUANTCAL_TESTBED_CACHE", "~/.cache/quantcal/testbed"))
-CACHE = CACHE.expanduser().resolve()
+from tests.support.installing import CACHE
 
-TOOLS = CACHE / "tools"
 BIN = CACHE / "bin"
 
 # Emptied by each start and not by a stop, so that the last run's logs can still be read.

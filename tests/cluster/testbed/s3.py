@@ -3,8 +3,9 @@
 import contextlib
 import uuid
 
+from tests.support.commands import run
+
 from . import daemons, network
-from .commands import run
 from .paths import STATE
 
 ADDRESS = f"{network.HUB_ADDRESS}:9000"

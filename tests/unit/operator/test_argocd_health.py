@@ -1,14 +1,13 @@
 """The chart's health script, in Argo CD's version of Lua, on what the controller really writes."""
 
-from pathlib import Path
-
 import pytest
 from lupa.lua51 import LuaRuntime
 
 from quantcal_api.status import Phase
+from tests.support.checkout import ROOT
 from tests.unit.operator.world import World
 
-SCRIPT = Path(__file__).parents[3] / "helm/quantcal/files/argocd-health.lua"
+SCRIPT = ROOT / "helm/quantcal/files/argocd-health.lua"
 WAITING = ("Progressing", "Waiting for the quantcal operator")
 RUNNING = {
     Phase.PREPARING: "prepare",

@@ -10,6 +10,7 @@ from quantcal_api import pods, schemes, spec
 from quantcal_api.base import ApiModel
 from quantcal_operator.crd import definition, generated_files
 from quantcal_operator.crd.rules import MIRRORED
+from tests.support.checkout import ROOT
 
 SCHEMA = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
 
@@ -20,9 +21,9 @@ def fields(schema, path):
         yield from fields(field, f"{path}.{name}")
 
 
-def test_the_committed_crd_and_its_page_are_current(pytestconfig):
+def test_the_committed_crd_and_its_page_are_current():
     files = generated_files().items()
-    stale = [path for path, text in files if (pytestconfig.rootpath / path).read_text() != text]
+    stale = [path for path, text in files if (ROOT / path).read_text() != text]
 
     assert stale == [], "run `python -m quantcal_operator.crd`"
 

@@ -5,7 +5,8 @@ import pytest
 from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.masking import mask
 from quantcal_worker.stages import merge
-from tests.support.object_store import Agreeable, object_store
+from tests.support.loopback import serving
+from tests.support.object_store import Agreeable
 
 CANARY = "canary/0123+456789"
 
@@ -33,8 +34,7 @@ def test_a_store_that_echoes_the_key(failure, job, monkeypatch):
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", CANARY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
-    with object_store(Echoing) as (endpoint, switch_on):
-        switch_on()
+    with serving(Echoing) as endpoint:
         path = job(model={"uri": "s3://bucket/model"}, storage={"endpoint": endpoint})
         assert "Credential=***" in failure("prepare", path)
 

@@ -1,11 +1,11 @@
 import json
-import socket
 from http.client import HTTPConnection
 from types import SimpleNamespace
 
 from quantcal_api.progress import PROGRESS_PATH
 from quantcal_worker.stages import calibrate
 from tests.support.jobs import LENGTHS
+from tests.support.loopback import free_port
 
 
 def get(port, path):
@@ -16,9 +16,7 @@ def get(port, path):
 
 
 def test_progress_is_served_before_the_engine_starts(quantcal, job, tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    seen = []
+    port, seen = free_port(), []
 
     class Watcher:
         replica = SimpleNamespace(close=lambda: None)

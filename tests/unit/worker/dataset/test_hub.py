@@ -2,7 +2,6 @@
 
 import json
 import random
-from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
@@ -10,23 +9,18 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.jobs import load_spec, write_job
-from tests.support.object_store import object_store
+from tests.support.loopback import Handler, serving
 from tests.support.saving import jsonl, parquet
 
 URI, COMMIT = "hf://datasets/org/name", "c" * 40
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     state = None
 
-    def do_GET(self):
+    def reply(self, _):
         status, body, headers = self.respond(urlsplit(self.path))
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(body)
+        return status, headers, body if isinstance(body, bytes) else json.dumps(body).encode()
 
     def respond(self, url):
         files, path = self.state.files, unquote(url.path)
@@ -60,16 +54,12 @@ class Hub(BaseHTTPRequestHandler):
         link = f'<http://{self.headers["Host"]}{self.path}&cursor=1>; rel="next"'
         return 200, entries[:1], {"Link": link}
 
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     state = SimpleNamespace(files={}, configs=None, sent=0)
     monkeypatch.setattr(Hub, "state", state)
-    with object_store(Hub) as (endpoint, switch_on):
-        switch_on()
+    with serving(Hub) as endpoint:
         # What HF_ENDPOINT and others do. The client reads them only when it is imported.
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

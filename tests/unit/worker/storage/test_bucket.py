@@ -11,7 +11,8 @@ from quantcal_api.spec import Storage
 from quantcal_worker import storage
 from quantcal_worker.errors import StageError
 from quantcal_worker.storage import backend, patience
-from tests.support.object_store import CONTENT, Agreeable, object_store
+from tests.support.loopback import serving, switched_off
+from tests.support.object_store import CONTENT, Agreeable
 from tests.unit.worker.storage.streams import breaking
 
 
@@ -23,7 +24,7 @@ def bucket(monkeypatch, endpoint, retry_seconds):
 
 
 def test_every_kind_of_request_rides_out_refused_connections(monkeypatch):
-    with object_store() as (endpoint, switch_on), ThreadPoolExecutor(8) as pool:
+    with switched_off(Agreeable) as (endpoint, switch_on), ThreadPoolExecutor(8) as pool:
         folder = bucket(monkeypatch, endpoint, "120")
         requests = [
             pool.submit(folder.read, "head-then-get"),
@@ -39,7 +40,7 @@ def test_every_kind_of_request_rides_out_refused_connections(monkeypatch):
 
 
 def test_the_variable_decides_when_a_request_is_given_up(monkeypatch):
-    with object_store() as (endpoint, _), pytest.raises(StageError) as caught:
+    with switched_off() as (endpoint, _), pytest.raises(StageError) as caught:
         bucket(monkeypatch, endpoint, "0").files()
     assert caught.value.cause is Cause.STORAGE_FAULT
     assert "retries" not in caught.value.message
@@ -56,8 +57,7 @@ def test_a_stream_that_fails_completes_no_upload_and_keeps_its_error(monkeypatch
             return super().respond()
 
     monkeypatch.setattr(backend, "REQUEST_BYTES", 4)
-    with object_store(Recording) as (endpoint, switch_on):
-        switch_on()
+    with serving(Recording) as endpoint:
         folder = bucket(monkeypatch, endpoint, "0")
         with pytest.raises(ValueError, match="its own") as caught:
             folder.write_stream("file", breaking(error, b"0123456789"))
@@ -70,8 +70,7 @@ def test_a_stream_that_fails_completes_no_upload_and_keeps_its_error(monkeypatch
 
 
 def test_a_stream_may_itself_read_from_the_object_store(monkeypatch):
-    with object_store(Agreeable) as (endpoint, switch_on):
-        switch_on()
+    with serving(Agreeable) as endpoint:
         folder = bucket(monkeypatch, endpoint, "0")
         read = []
         folder.write_stream("copy", (read.append(folder.read("file")) or b"x" for _ in range(2)))
@@ -87,8 +86,7 @@ def test_a_long_wait_signs_the_request_anew(monkeypatch):
             return (statuses.pop(), b"") if statuses else super().respond()
 
     monkeypatch.setattr(patience, "SIGNATURE_SECONDS", 0)
-    with object_store(Recovering) as (endpoint, switch_on):
-        switch_on()
+    with serving(Recovering) as endpoint:
         assert bucket(monkeypatch, endpoint, "600").files() == {}
 
 
@@ -104,7 +102,6 @@ def test_a_tree_of_folders_is_listed_in_one_request(monkeypatch):
             entries = "".join(entry.format(name, "2025-01-01T00:00:00Z") for name in "ab")
             return 200, f"<ListBucketResult>{entries}</ListBucketResult>".encode()
 
-    with object_store(Deep) as (endpoint, switch_on):
-        switch_on()
+    with serving(Deep) as endpoint:
         assert list(bucket(monkeypatch, endpoint, "0").files(recursive=True)) == ["a/f", "b/f"]
     assert ["delimiter" in path for path in requests] == [False]

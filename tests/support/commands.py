@@ -13,11 +13,11 @@ class CommandError(subprocess.CalledProcessError):
         return f"`{shlex.join(self.cmd)}` exited with {self.returncode}:\n{output}"
 
 
-def run(argv, *, check=True, stdin="", env=None, timeout=600):
+def run(argv, *, check=True, stdin="", env=None, cwd=None, timeout=600):
     """Run `argv` on the host and return the completed process, with its output as text."""
     argv = [str(word) for word in argv]
     done = subprocess.run(
-        argv, input=stdin, env=env, timeout=timeout, capture_output=True, text=True, check=False
+        argv, input=stdin, env=env, cwd=cwd, timeout=timeout, capture_output=True, text=True
     )
     if check and done.returncode:
         raise CommandError(done.returncode, argv, done.stdout, done.stderr)

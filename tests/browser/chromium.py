@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import subprocess
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from tests.support.isolation import skip_unless_ci
+from tests.support.installing import apt_install
+from tests.support.skipping import skip_unless_ci
 
 # Playwright turns off background networking, updates and sync. No name or address resolves either.
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
@@ -31,8 +31,5 @@ def _executable():
     if not shutil.which("chromium"):
         if os.geteuid() != 0 or not shutil.which("apt-get"):
             skip_unless_ci("the browser tests need `chromium` on PATH, or root and apt-get")
-        env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        install = ["install", "-y", "--no-install-recommends", "--no-remove"]
-        subprocess.run(["apt-get", "update"], env=env, check=True)
-        subprocess.run(["apt-get", *install, "chromium", "fonts-liberation"], env=env, check=True)
+        apt_install(["chromium", "fonts-liberation"])
     return shutil.which("chromium")
