@@ -28,7 +28,8 @@ from benchmarks.divergence import (
 from tests.support.checkout import UV
 from tests.support.commands import run
 from tests.support.decoding import decode
-from tests.support.jobs import run_command, write_spec
+from tests.support.jobs import report_in, run_command, write_spec
+from tests.support.rows import write_rows
 
 TARGETS = {"fp8-static": 0.0258, "int8-dynamic": 0.012, "int8-static": 0.05, "w4a16": 0.135}
 
@@ -44,15 +45,14 @@ def as_served(checkpoint):
     decoded, model = decode(checkpoint), source_model()
     missing, surplus = model.load_state_dict(decoded.state, strict=False)
     assert (missing, surplus) == (["lm_head.weight"], []), "only the tied head is not stored"
-    for name, quantize in decoded.quantize_input.items():
-        model.get_submodule(name).register_forward_pre_hook(lambda _, x, q=quantize: (q(x[0]),))
+    decoded.round_inputs_of(model)
     return model
 
 
 def ours(folder, articles):
     calibration, held_out = split_rows(articles)
-    for name, rows in (("rows.jsonl", calibration), ("held-out.jsonl", held_out)):
-        (folder / name).write_text("".join(f'{{"input_ids": {ids}}}\n' for ids in rows))
+    write_rows(folder / "rows.jsonl", calibration)
+    write_rows(folder / "held-out.jsonl", held_out)
     dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
     engine = {"maxBatchedTokens": 2048, "gpuMemoryUtilization": 0.3}
     exact = log_probabilities(source_model(), held_out)
@@ -67,7 +67,7 @@ def ours(folder, articles):
             verification={"dataset": {"uri": "held-out.jsonl", "samples": len(held_out)}},
         )
         served = log_probabilities(as_served(output / "model"), held_out)
-        report = json.loads((output / "report.json").read_text())
+        report = report_in(output)
         yield (
             f"quantcal {scheme}: {mean_kl(exact, served):.4f}, for a target of {target}, and "
             f"perplexity {perplexity(exact, held_out):.2f} to {perplexity(served, held_out):.2f}. "

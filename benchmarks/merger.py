@@ -24,6 +24,7 @@ from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, Moments
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
 from tests.support.jobs import QUANTCAL, load_spec, write_spec
+from tests.support.rows import write_rows
 
 LAYERS, EXPERTS, HEADS, HEAD_SIZE, TOP_K = 80, 192, 8, 128, 8
 HIDDEN, EXPERT_WIDTH, WEIGHT_BYTES = 4096, 1536, 590e9
@@ -42,7 +43,7 @@ LINEARS = {
 def write_job(folder):
     (folder / "source").mkdir()
     (folder / "source/config.json").write_text(json.dumps(HY3))
-    (folder / "rows.jsonl").write_text(f'{{"input_ids": {[1] * 16384}}}\n' * ROWS)
+    write_rows(folder / "rows.jsonl", [[1] * 16384] * ROWS)
     spec = {
         "model": {"uri": "source"},
         "dataset": {"uri": "rows.jsonl", "samples": ROWS},

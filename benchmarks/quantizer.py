@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.workloads import DEVICE, write_llama
 from tests.support.jobs import QUANTCAL, write_job
-from tests.support.models import write_token_rows
+from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
 
 

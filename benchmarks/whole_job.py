@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.workloads import DEVICE, write_llama
-from tests.support.jobs import run_command, write_job
-from tests.support.models import write_token_rows
+from tests.support.jobs import report_in, run_command, write_job
+from tests.support.rows import write_token_rows
 
 CALIBRATED, HELD_OUT, TOKENS = 128, 32, 2048
 
@@ -34,7 +34,7 @@ def main():
             verification={"serving": {}},
         )
         print(run_command("run", job).stdout)
-        report = json.loads((folder / "out/report.json").read_text())
+        report = report_in(folder / "out")
     print(json.dumps({part: report[part] for part in ("stages", "serving")}, indent=2))
 
 

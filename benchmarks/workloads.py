@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
+from tests.support.rows import write_rows
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT_TOKENS = 4096
 
@@ -68,8 +70,7 @@ class Workload:
         (model / "config.json").write_text(json.dumps(self.config))
         vocabulary, generator = range(self.config["vocab_size"]), random.Random(0)
         samples = [generator.choices(vocabulary, k=PROMPT_TOKENS) for _ in range(self.prompts)]
-        rows.write_text("".join(f'{{"input_ids": {ids}}}\n' for ids in samples))
-        return model, rows, samples
+        return model, write_rows(rows, samples), samples
 
 
 WORKLOADS = {

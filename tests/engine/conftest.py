@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import reference
 from tests.support.jobs import LENGTHS, SEARCH, run_here, write_job
-from tests.support.models import token_rows, write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows, write_token_rows
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import torch
 
 from quantcal_worker.planning.plan import Plan
 from tests.support.channels import assert_profile_agrees, stored_profiles
-from tests.support.models import EXPERTS, FAMILIES
+from tests.support.families import EXPERTS, FAMILIES
 
 NOT_QUANTIZED = ("gate", "eh_proj", "kv_b_proj", "k_cache", "v_cache")
 

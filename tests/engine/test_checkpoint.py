@@ -10,7 +10,7 @@ from quantcal_worker.checkpoint.inventory import Inventory
 from quantcal_worker.source.model import SourceModel
 from tests.support import serving
 from tests.support.jobs import run_here, write_job
-from tests.support.models import token_rows
+from tests.support.rows import token_rows
 
 FP8 = torch.float8_e4m3fn
 SAMPLES = token_rows([30, 45, 60], seed=1)

@@ -1,6 +1,5 @@
 """The README's demo, on a real model from the Hub."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from benchmarks.divergence import MODEL, log_probabilities, mean_kl, perplexity,
 from quantcal_worker.stages.prepare import check
 from tests.support import serving
 from tests.support.checkout import ROOT
-from tests.support.jobs import artifact, load_spec, run_command
+from tests.support.jobs import artifact, load_spec, report_in, run_command
 
 EXAMPLE = ROOT / "examples" / "laptop"
 
@@ -45,7 +44,7 @@ def test_the_demo_ends_with_a_verified_checkpoint_whose_figures_are_true(tmp_pat
     assert logprobs[0].max().exp() > 0.9
 
     exact = log_probabilities(source_model(), held_out)
-    report = json.loads((output / "report.json").read_text())
+    report = report_in(output)
     assert report["method"]["rows"] == "unused"
     assert report["basePerplexity"] == pytest.approx(perplexity(exact, held_out), rel=0.01)
     assert report["perplexity"] == pytest.approx(perplexity(served, held_out), rel=0.01)

@@ -1,9 +1,7 @@
 """Sources that were saved as transformers holds them in memory, which vLLM cannot read itself."""
 
-import torch
-
 from tests.support.jobs import SEARCH, contents, run_here, write_job
-from tests.support.models import EXPERTS, write_tiny_model
+from tests.support.models import stack_experts, write_tiny_model
 
 IN_MEMORY = {
     ".router.gate.": ".gate.",
@@ -13,13 +11,7 @@ IN_MEMORY = {
 
 
 def stack(tensors):
-    for experts in {name.split(".0.up_proj")[0] for name in tensors if ".0.up_proj" in name}:
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{experts}.{n}.{part}_proj.weight") for n in range(EXPERTS)])
-            for part in ("gate", "up", "down")
-        )
-        tensors[f"{experts}.gate_up_proj"] = torch.cat([gate, up], dim=1)
-        tensors[f"{experts}.down_proj"] = down
+    stack_experts(tensors, "experts.gate_up_proj", "experts.down_proj")
     for published, in_memory in IN_MEMORY.items():
         for name in [name for name in tensors if published in name]:
             tensors[name.replace(published, in_memory)] = tensors.pop(name)

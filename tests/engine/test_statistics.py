@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from tests.support import reference
+from tests.support.families import EXPERTS, FAMILIES, TOP_K
 from tests.support.jobs import LENGTHS, SEARCH, SEARCHED, artifact, run_here, write_job
-from tests.support.models import EXPERTS, FAMILIES, TOP_K, write_tiny_model
+from tests.support.models import write_tiny_model
 from tests.support.search import search_errors
 
 

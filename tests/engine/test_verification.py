@@ -1,13 +1,12 @@
 """The verify stage with real engines. What needs none is in the quick tier."""
 
-import json
 import shutil
-from functools import partial
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.divergence import log_probabilities, mean_kl, perplexity
 from quantcal_worker.checkpoint.formats.compressed_tensors import CompressedTensors
 from quantcal_worker.errors import StageError
 from quantcal_worker.stages.prepare import prepare
@@ -15,8 +14,9 @@ from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
 from tests.support import breaking
 from tests.support.decoding import decode
-from tests.support.jobs import load_spec, run_here, run_on_ray, write_job
-from tests.support.models import token_rows, write_tiny_model, write_token_rows
+from tests.support.jobs import load_spec, report_in, run_here, run_on_ray, write_job
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows, write_token_rows
 
 HELD_OUT = [150, 90]
 FP8 = {"scheme": "fp8-static", "kvCache": {}}
@@ -54,7 +54,7 @@ def verified(folder, output, model, rows):
             verify(spec)
         except StageError as caught:
             error = caught
-        report = json.loads((folder / "out/report.json").read_text())
+        report = report_in(folder / "out")
         assert report["passed"] == (folder / "out/model/config.json").exists() == (error is None)
         return report, error
 
@@ -98,7 +98,6 @@ def test_kv_scales_written_under_a_name_that_vllm_drops_are_noticed(verified, mo
     assert "model.layers.0.self_attn.attn" in error.message
 
 
-@torch.no_grad()
 def figures_by_transformers(source, checkpoint):
     """With the tests' own decoder of the checkpoint, over the whole vocabulary."""
     exact, served = (
@@ -106,20 +105,13 @@ def figures_by_transformers(source, checkpoint):
     )
     decoded = decode(checkpoint)
     served.load_state_dict(decoded.state)
-    for name, rounded in decoded.quantize_input.items():
-        hook = partial(lambda rounded, _, inputs: (rounded(inputs[0]),), rounded)
-        served.get_submodule(name).register_forward_pre_hook(hook)
-    rows = [torch.tensor([ids]) for ids in token_rows(HELD_OUT, seed=5)]
-    p, q = (
-        torch.cat([each(ids).logits[0, :-1] for ids in rows]).log_softmax(-1)
-        for each in (exact, served)
-    )
-    actual = torch.cat([ids[0, 1:] for ids in rows])
-    surprise = partial(torch.nn.functional.nll_loss, target=actual)
+    decoded.round_inputs_of(served)
+    rows = token_rows(HELD_OUT, seed=5)
+    p, q = (log_probabilities(each, rows) for each in (exact, served))
     return {
-        "kl": pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.05),
-        "perplexity": pytest.approx(float(surprise(q).exp()), rel=0.01),
-        "basePerplexity": pytest.approx(float(surprise(p).exp()), rel=1e-4),
+        "kl": pytest.approx(mean_kl(p, q), rel=0.05),
+        "perplexity": pytest.approx(perplexity(q, rows), rel=0.01),
+        "basePerplexity": pytest.approx(perplexity(p, rows), rel=1e-4),
     }
 
 
@@ -160,9 +152,7 @@ def test_a_checkpoint_is_verified_across_two_ray_nodes(
         quantization=FP8,
         verification={"dataset": {"uri": str(folder / "held-out.jsonl")}, "tensorParallel": 2},
     )
-    split = json.loads(
-        (run_on_ray(job, *["--num-cpus=1 --num-gpus=1"] * 2) / "report.json").read_text()
-    )
+    split = report_in(run_on_ray(job, *["--num-cpus=1 --num-gpus=1"] * 2))
     whole, _ = sound
     assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
     assert split["kl"] == pytest.approx(whole["kl"], rel=0.1)
@@ -182,7 +172,7 @@ def test_a_draft_that_borrows_the_models_head_is_not_taken_for_incomplete(tmp_pa
     dense = {"scheme": "fp8-dynamic", "ignore": ["experts"], "errorFeedback": False}
     sections = {"dataset": {"samples": 1}, "verification": {"dataset": {"samples": 1}}}
     out = run_here(write_job(tmp_path, source, rows, quantization=dense, **sections))
-    report = json.loads((out / "report.json").read_text())
+    report = report_in(out)
     assert (report["passed"], report["method"]["emulated"]) == (True, None)
     assert report["draft"]["kl"] > 0
 

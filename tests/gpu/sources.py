@@ -5,7 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import EXPERTS, VOCABULARY, write_tiny_model
+from tests.support.families import EXPERTS, VOCABULARY
+from tests.support.models import write_tiny_model
 
 
 def as_block_fp8(source, folder):

@@ -5,10 +5,12 @@ import statistics
 import pytest
 import torch
 
+from tests.gpu.settings import ENGINE
 from tests.gpu.sources import as_block_fp8
 from tests.support import reference, serving
 from tests.support.jobs import LENGTHS, SEARCH, run_here, write_job
-from tests.support.models import token_rows, write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows, write_token_rows
 
 FP8 = {"scheme": "fp8-static", "kvCache": {}}
 
@@ -17,9 +19,7 @@ FP8 = {"scheme": "fp8-static", "kvCache": {}}
 def run(tmp_path):
     def calibrate(model, granularity="per-head", dtype="auto", **sections):
         rows = write_token_rows(tmp_path / "rows.jsonl", LENGTHS)
-        engine = {"device": "cuda", "gpuMemoryUtilization": 0.03, "dtype": dtype}
-        # A fixed cache skips the profiling, which another engine on the GPU would disturb.
-        engine["args"] = {"kv_cache_memory_bytes": 2**26}
+        engine = ENGINE | {"dtype": dtype}
         calibration = {"kvCache": {"granularity": granularity, "search": SEARCH}}
         return run_here(
             write_job(tmp_path, model, rows, engine=engine, calibration=calibration, **sections)

@@ -1,7 +1,14 @@
-import json
-
-from tests.support.jobs import LENGTHS, SEARCH, contents, run_command, run_on_ray, write_job
-from tests.support.models import write_tiny_model, write_token_rows
+from tests.support.jobs import (
+    LENGTHS,
+    SEARCH,
+    contents,
+    report_in,
+    run_command,
+    run_on_ray,
+    write_job,
+)
+from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 
 
 def test_a_ray_actor_on_a_real_gpu_gives_the_bytes_of_a_run_without_ray(tmp_path):
@@ -22,8 +29,6 @@ def test_a_ray_actor_on_a_real_gpu_gives_the_bytes_of_a_run_without_ray(tmp_path
     output = run_on_ray(with_ray, "--num-cpus=1 --num-gpus=1")
     run_command("run", without)
     assert contents(output / "calibration") == contents(without.parent / "out/calibration")
-    reports = (
-        json.loads((job.parent / "out/report.json").read_text()) for job in (with_ray, without)
-    )
+    reports = (report_in(job.parent / "out") for job in (with_ray, without))
     first, second = (report["kl"] for report in reports)
     assert 0 < first == second

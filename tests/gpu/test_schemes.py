@@ -5,10 +5,12 @@ from functools import cache
 import pytest
 import torch
 
+from tests.gpu.settings import ENGINE
 from tests.gpu.sources import as_block_fp8, write_wide_hy3
 from tests.support import serving
 from tests.support.jobs import run_here, write_job
-from tests.support.models import token_rows, write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows, write_token_rows
 
 CALIBRATION_LENGTHS = [128] * 32
 SAMPLES = token_rows([64] * 8, seed=1)
@@ -41,9 +43,7 @@ def exact(original):
 def quantize(tmp_path_factory):
     """Each source is calibrated once."""
     rows = write_token_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", CALIBRATION_LENGTHS)
-    engine = {"device": "cuda", "gpuMemoryUtilization": 0.03, "maxBatchedTokens": 512}
-    # A fixed cache skips the profiling, which another engine on the GPU would disturb.
-    engine["args"] = {"kv_cache_memory_bytes": 2**26}
+    engine = ENGINE | {"maxBatchedTokens": 512}
     common = {"engine": engine, "dataset": {"samples": len(CALIBRATION_LENGTHS)}}
 
     def run(source, **sections):

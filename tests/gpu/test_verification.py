@@ -8,13 +8,12 @@ import torch
 
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.errors import StageError
+from tests.gpu.settings import ENGINE
 from tests.gpu.sources import write_wide_hy3
-from tests.support.jobs import run_here, write_job
-from tests.support.models import write_token_rows
+from tests.support.jobs import report_in, run_here, write_job
+from tests.support.rows import write_token_rows
 
 FP8 = {"scheme": "fp8-static", "kvCache": {}}
-# A fixed cache skips the profiling, which another engine on the GPU would disturb.
-ENGINE = {"device": "cuda", "gpuMemoryUtilization": 0.03, "args": {"kv_cache_memory_bytes": 2**26}}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def verified(tmp_path_factory):
             verification={"dataset": {"samples": 16}} | verification,
             output={"overwrite": True},
         )
-        report = json.loads((run_here(job) / "report.json").read_text())
+        report = report_in(run_here(job))
         print(quantization, report["kl"], report["draft"]["kl"], report["method"]["emulated"])
         return report
 

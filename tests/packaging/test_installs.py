@@ -5,14 +5,16 @@ import pytest
 import yaml
 
 from tests.support.checkout import ROOT
-from tests.support.models import write_tiny_model, write_token_rows
+from tests.support.jobs import report_in
+from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 
 # With an empty cache, an install first downloads 5 GB.
 pytestmark = pytest.mark.timeout(1800)
 
 
 def assert_published(output):
-    assert json.loads((output / "report.json").read_text())["passed"]
+    assert report_in(output)["passed"]
     assert (output / "report.html").exists()
     assert "quantization_config" in json.loads((output / "model/config.json").read_text())
 

@@ -94,6 +94,7 @@ def model_statistics(layers, heads, routed=0, tokens=8_000_000, extra_module=Non
             yield cache(f"{layer}.self_attn.attn.{side}_cache", values.flatten(1))
 
 
-def write_hy3(path, tokens=8_000_000):
+def write_hy3(path):
+    tokens = 8_000_000
     seen = model_statistics(layers=80, heads=8, routed=192, tokens=tokens)
     return write_calibration(path, seen, "per-head", KvSearch(), samples=512, tokens=tokens)

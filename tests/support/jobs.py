@@ -65,6 +65,10 @@ def artifact(output, name):
     return json.loads((output / "calibration" / name).read_text())
 
 
+def report_in(output):
+    return json.loads((output / "report.json").read_text())
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 

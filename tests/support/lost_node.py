@@ -89,7 +89,7 @@ def kill(process):
 def disturb(folder):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would check the nodes' GPUs against it.
     os.environ.update(RAY_health_check_period_ms="300")
-    with ray_nodes.cluster() as (stack, _):
+    with ray_nodes.cluster() as stack:
         ray_nodes.join(stack, 3, node(0, 2))
         pair = [ray_nodes.join(stack, number, node(1, 1)) for number in (4, 5)]
         command = [sys.executable, "-m", __spec__.name, folder, "drive"]

@@ -37,7 +37,7 @@ def join(stack, number, options):
 
 @contextmanager
 def cluster():
-    """Yields the stack that stops the nodes, and the head's process."""
+    """Yields the stack that stops the nodes."""
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -52,11 +52,12 @@ def cluster():
             RAY_USAGE_STATS_ENABLED="0",
         )
         options = ("--head", "--include-dashboard=false", "--num-cpus=0", "--num-gpus=0")
-        yield stack, start(stack, HEAD, *options)
+        start(stack, HEAD, *options)
+        yield stack
 
 
 if __name__ == "__main__":
-    with cluster() as (nodes, _):
+    with cluster() as nodes:
         divider = sys.argv.index("--")
         for number, options in enumerate(sys.argv[1:divider], 3):
             join(nodes, number, options)

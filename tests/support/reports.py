@@ -19,7 +19,7 @@ from quantcal_worker.report.contents import (
 MARKUP = """</title></pre></svg><img src=x onerror="alert(1)">'&amp;<script>"""
 
 
-def statistics_only(calibration=None, **fields):
+def statistics_only(calibration=None):
     stages = [("prepare", 4.2, 0), ("calibrate", 310, 19840), ("merge", 41, 0)]
     return Report(
         model="hf://example/model",
@@ -28,10 +28,10 @@ def statistics_only(calibration=None, **fields):
         versions={"quantcal": "0.1.0", "vllm": "0.35.0"},
         stages=[StageUsage(stage=name, seconds=s, gpu_seconds=g) for name, s, g in stages],
         calibration=calibration or CalibrationFigures(uri="s3://artifacts/calibration"),
-    ).changed(**fields)
+    )
 
 
-def passed(calibration=None, **fields):
+def passed(calibration=None):
     report = statistics_only(calibration)
     blocks = [
         f"{layer.name}.{block}"
@@ -78,7 +78,7 @@ def passed(calibration=None, **fields):
             for name, error in zip(blocks, errors, strict=True)
         ],
         advice=Advice(serve="vllm serve s3://artifacts/model \\\n  --kv-cache-dtype fp8"),
-    ).changed(**fields)
+    )
 
 
 def failed(calibration=None, **fields):

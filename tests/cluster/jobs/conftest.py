@@ -7,7 +7,8 @@ import pytest
 from tests.cluster.jobs.inputs import LENGTHS, PODS
 from tests.cluster.product import Job, installed
 from tests.support.checkout import ROOT
-from tests.support.models import write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 
 # Run only when it is named, as `make test-images` does.
 collect_ignore = ["test_images.py"]

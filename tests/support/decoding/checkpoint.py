@@ -33,6 +33,12 @@ class Decoded:
     dynamic: dict = field(default_factory=dict)
     """The same by the dynamic formula."""
 
+    def round_inputs_of(self, model):
+        """Makes the modules of a transformers model take their inputs as the kernels would."""
+        for name, quantize in self.quantize_input.items():
+            module = model.get_submodule(name)
+            module.register_forward_pre_hook(lambda _, inputs, q=quantize: (q(inputs[0]),))
+
 
 class Checkpoint:
     """Each tensor is taken once, so whatever is left must be a plain weight."""

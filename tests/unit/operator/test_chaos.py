@@ -66,10 +66,6 @@ class Chaos(World):
     def tick(self):
         self.now += timedelta(seconds=self.random.choice([1, 5, 60]))
 
-    def sweep(self):
-        for pod in self.orphans():
-            self.pods.remove(pod)
-
     def provision(self):
         for cluster in self.clusters():
             cluster["spec"]["suspend"] = False

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from quantcal_operator.kube import KubeError
-from tests.unit.operator.world import World, condition, exited
+from tests.unit.operator.world import World, condition, exited, fault
 
 NO_GPUS = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu."
 UNSCHEDULABLE = {"phase": "Pending", "conditions": [condition("PodScheduled", "False", NO_GPUS)]}
-STORAGE_FAULT = exited(1, {"failure": {"cause": "StorageFault", "message": "connection reset"}})
-NOT_FINITE = exited(2, {"failure": {"cause": "NotFinite", "message": "NaN in layer 1"}})
+STORAGE_FAULT = fault("StorageFault", message="connection reset")
+NOT_FINITE = fault("NotFinite", code=2, message="NaN in layer 1")
 
 
 def waiting(reason, message=""):

@@ -139,7 +139,7 @@ def test_a_fault_is_retried_and_promises_no_report(parallelism, first):
 
 def test_larger_gpus_for_calibration_revive_a_verification_that_ran_out_of_memory():
     world = verifying()
-    world.fail("verify", exited(2, {"failure": {"cause": "OutOfGpuMemory", "message": "full"}}))
+    world.fail("verify", fault("OutOfGpuMemory", code=2))
     world.edit(pods={"driver": {"nodeSelector": {"pool": "h200"}}})
     assert world.standing == ("Failed", "OutOfGpuMemory")
 

@@ -52,8 +52,8 @@ def exited(code, outcome=None, reason="Error"):
     }
 
 
-def fault(cause, code=1):
-    return exited(code, {"failure": {"cause": cause, "message": "in the worker's words"}})
+def fault(cause, code=1, message="in the worker's words"):
+    return exited(code, {"failure": {"cause": cause, "message": message}})
 
 
 RUNNING = {"phase": "Running", "podIP": "10.0.0.1", "conditions": [condition("Ready")]}
@@ -154,9 +154,13 @@ class World:
         self.pods.append(pod)
         return pod
 
-    def orphans(self):
-        owned = ((pod, pod["metadata"]["ownerReferences"][0]["name"]) for pod in self.pods)
-        return [pod for pod, owner in owned if owner not in self.objects]
+    def sweep(self):
+        """Removes the pods whose owner is gone."""
+        self.pods[:] = [
+            pod
+            for pod in self.pods
+            if pod["metadata"]["ownerReferences"][0]["name"] in self.objects
+        ]
 
     # The other parts. Each acts and lets the operator answer.
 
@@ -179,8 +183,7 @@ class World:
         self.run_pass()
 
     def collect_garbage(self):
-        for pod in self.orphans():
-            self.pods.remove(pod)
+        self.sweep()
         self.run_pass()
 
     def finish(self, child):

@@ -6,7 +6,8 @@ from typer.testing import CliRunner
 
 from quantcal_worker.cli.commands import app
 from tests.support.jobs import LENGTHS, write_job
-from tests.support.models import write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,9 @@ from quantcal_worker.checkpoint.factors import Factors
 from quantcal_worker.checkpoint.inventory import Inventory
 from quantcal_worker.checkpoint.selection import select
 from quantcal_worker.source.model import SourceModel
-from tests.support.models import EXPERTS, token_rows, write_tiny_model
+from tests.support.families import EXPERTS
+from tests.support.models import stack_experts, write_tiny_model
+from tests.support.rows import token_rows
 from tests.unit.worker.checkpoint.written import relative_error
 
 # By model type: the tiny family, its settings, and the down_proj modules of each layer.
@@ -36,20 +38,6 @@ def folds_of(model, model_type=None, **settings):
     return inventory, found
 
 
-def restacked(tensors):
-    """As transformers reads GraniteMoe."""
-    for block in {name.partition(".experts.")[0] for name in tensors if ".experts." in name}:
-        gate, up, down = (
-            torch.stack(
-                [tensors.pop(f"{block}.experts.{e}.{m}_proj.weight") for e in range(EXPERTS)]
-            )
-            for m in ("gate", "up", "down")
-        )
-        tensors[f"{block}.input_linear.weight"] = torch.cat([gate, up], 1)
-        tensors[f"{block}.output_linear.weight"] = down
-    return tensors
-
-
 def logits(model, tensors, layers):
     """An MTP layer's decoder block runs as one more layer."""
     from transformers import AutoModelForCausalLM
@@ -59,7 +47,9 @@ def logits(model, tensors, layers):
         config["mlp_layer_types"] = ["dense", "sparse", "sparse"]
     (model / "config.json").write_text(json.dumps(config))
     (model / "model.safetensors").unlink()
-    stored = restacked(dict(tensors)) if config["model_type"] == "granitemoe" else tensors
+    stored = dict(tensors)
+    if config["model_type"] == "granitemoe":
+        stack_experts(stored, "input_linear.weight", "output_linear.weight")
     save_file(stored, model / "model.safetensors", {"format": "pt"})
     loaded, report = AutoModelForCausalLM.from_pretrained(
         model, dtype=torch.float32, output_loading_info=True

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import breaking
 from tests.support.models import write_tiny_model
 from tests.unit.worker.checkpoint.written import (
     PLAIN,
@@ -85,10 +86,7 @@ def test_a_block_fp8_source_is_quantized_from_its_real_values(tmp_path, scheme, 
 def test_experts_stacked_as_transformers_holds_them_give_the_same_bytes(tmp_path, family):
     from transformers import AutoModelForCausalLM
 
-    def drop_mtp(tensors):  # As transformers does.
-        for name in [name for name in tensors if name.startswith("model.layers.2.")]:
-            del tensors[name]
-
+    drop_mtp = breaking.without("model.layers.2.")  # As transformers does.
     flat = write_tiny_model(tmp_path / "flat", family, edit=drop_mtp)
     state = AutoModelForCausalLM.from_pretrained(flat, dtype=torch.bfloat16).state_dict()
     assert state["model.layers.1.mlp.experts.gate_up_proj"].ndim == 3

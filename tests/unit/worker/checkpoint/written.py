@@ -9,7 +9,8 @@ from quantcal_api.schemes import FORMATS_OF
 from quantcal_worker.stages.quantize import quantize
 from tests.support.decoding import decode
 from tests.support.jobs import without_claim, write_job
-from tests.support.models import write_token_rows, written_tensors
+from tests.support.models import written_tensors
+from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
 
 PAIRS = [(scheme, form) for scheme, forms in FORMATS_OF.items() for form in forms]

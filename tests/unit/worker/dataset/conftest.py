@@ -25,10 +25,9 @@ def read(chat_model, monkeypatch):
     spec, source, tokenizer = chat_model
     monkeypatch.setattr(Encoder, "_tokenizer", tokenizer)
 
-    def read(uri, *, used=0, length=1000, storage=None, **options):
+    def read(uri, *, used=0, length=1000, **options):
         dataset = type(spec.dataset)(uri=str(uri), **options)
-        settings = spec.changed(storage=storage or spec.storage)
-        samples = samples_after(used, settings, source, dataset, length)
+        samples = samples_after(used, spec, source, dataset, length)
         read.skipped = samples.skipped
         return [sample.tolist() for sample in samples.ids]
 

@@ -8,7 +8,8 @@ import pytest
 from quantcal_worker.errors import StageError
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import LENGTHS, contents
-from tests.support.models import write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
 
 FP8 = {"scheme": "fp8-static"}

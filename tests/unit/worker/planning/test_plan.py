@@ -8,8 +8,10 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.planning.limits import check_tensor_parallel
 from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.stages.prepare import check
+from tests.support import breaking
 from tests.support.jobs import LENGTHS, load_spec
-from tests.support.models import token_rows, write_tiny_model, write_token_rows
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows, write_token_rows
 
 
 def planned(path):
@@ -100,14 +102,10 @@ def test_padding_that_an_attention_mask_marks_is_dropped(job, rows):
 
 
 def test_mtp_is_calibrated_only_if_its_tensors_are_there(job, model):
-    def drop(tensors):
-        for name in [name for name in tensors if name.startswith("model.layers.2.")]:
-            del tensors[name]
-
     write_tiny_model(model, "hy3")
     assert planned(job()).plan.engine.mtp
     assert not planned(job(calibration={"mtp": "disabled"})).plan.engine.mtp
-    write_tiny_model(model, "hy3", edit=drop)
+    write_tiny_model(model, "hy3", edit=breaking.without("model.layers.2."))
     assert not planned(job()).plan.engine.mtp
 
 

@@ -8,14 +8,8 @@ import torch
 import yaml
 
 from benchmarks.angelslim_peer import empty_stats, hooks
-from tests.support.models import (
-    EXPERTS,
-    HEAD_SIZE,
-    KV_HEADS,
-    LAYERS,
-    write_tiny_model,
-    written_tensors,
-)
+from tests.support.families import EXPERTS, HEAD_SIZE, KV_HEADS, LAYERS
+from tests.support.models import write_tiny_model, written_tensors
 from tests.unit.worker.checkpoint.written import PLAIN
 
 FP8 = {"scheme": "fp8-static"} | PLAIN

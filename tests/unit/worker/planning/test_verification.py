@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from quantcal_worker.errors import StageError
@@ -7,8 +5,9 @@ from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.stages.prepare import check
 from quantcal_worker.stages.quantize import quantize
-from tests.support.jobs import LENGTHS, load_spec, write_job
-from tests.support.models import token_rows, write_tiny_model
+from tests.support.jobs import LENGTHS, load_spec, report_in, write_job
+from tests.support.models import write_tiny_model
+from tests.support.rows import token_rows
 from tests.support.stored import prepare_and_merge
 
 FP8 = {"quantization": {"scheme": "fp8-dynamic"}}
@@ -70,7 +69,7 @@ def test_the_checkpoint_is_served_at_a_size_that_can_serve_it(width_640):
 
 def test_width_640_in_groups_of_128_is_reported_as_not_servable_at_tp_2(width_640, tmp_path):
     quantize(prepare_and_merge(width_640(enabled=False)))
-    sizes = json.loads((tmp_path / "out/report.json").read_text())["checkpoint"]["tensorParallel"]
+    sizes = report_in(tmp_path / "out")["checkpoint"]["tensorParallel"]
     assert sizes["1"] is None
     assert sizes["2"].endswith("would have 320 inputs on each GPU, not a multiple of 128")
     assert sizes["2"] in (tmp_path / "out/report.html").read_text()

@@ -8,7 +8,7 @@ from quantcal_worker.planning.fit import misfit
 from quantcal_worker.source.completeness import defect
 from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.source.tensors import StoredTensor
-from tests.support.models import COMMON_CONFIG, FAMILIES
+from tests.support.families import COMMON_CONFIG, FAMILIES
 
 
 def published(family, **settings):

@@ -10,7 +10,7 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.source.config import ModelConfig
 from quantcal_worker.source.config_types import wrong_types
 from quantcal_worker.source.model import INDEX, SourceModel
-from tests.support.models import COMMON_CONFIG
+from tests.support.families import COMMON_CONFIG
 
 
 def read(uri):

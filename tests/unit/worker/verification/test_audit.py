@@ -7,6 +7,7 @@ import pytest
 
 from quantcal_worker.stages.quantize import quantize
 from tests.support import breaking
+from tests.support.jobs import report_in
 from tests.support.models import write_tiny_model
 from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN, small_job
@@ -36,7 +37,7 @@ def rejection(written, quantcal):
         assert result.stdout.startswith("Verdict:    FAILED\n")
         assert not (written / "out/model/config.json").exists()
         failure = json.loads((written / "outcome").read_text())["failure"]
-        report = json.loads((written / "out/report.json").read_text())
+        report = report_in(written / "out")
         assert (report["passed"], report["kl"], report["failures"]) == (False, None, [failure])
         return failure["cause"], failure["message"]
 

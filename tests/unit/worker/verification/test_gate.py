@@ -12,6 +12,7 @@ from quantcal_worker.errors import StageError
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.verification.measurer import Measurer
 from quantcal_worker.verification.records import Measurement, Records
+from tests.support.jobs import report_in
 from tests.support.stored import prepare_and_merge
 from tests.unit.worker.checkpoint.written import PLAIN
 
@@ -51,7 +52,7 @@ def engines(monkeypatch):
 def run(job, quantcal, engines, tmp_path):
     def run(*flags, **verification):
         result = quantcal("run", job(quantization=FP8, verification=verification), *flags)
-        report = json.loads((tmp_path / "out/report.json").read_text())
+        report = report_in(tmp_path / "out")
         published = (tmp_path / "out/model/config.json").exists()
         assert report["checkpoint"]["published"] == published
         return result, report, published
@@ -126,7 +127,7 @@ def test_the_serve_command_has_what_was_verified_and_keeps_a_path_whole(
     path = job(quantization=FP8, verification={}, output={"modelUri": str(place)})
     prepare_and_merge(path)
     assert quantcal("run", path).exit_code == 0
-    command = json.loads((tmp_path / "out/report.json").read_text())["advice"]["serve"]
+    command = report_in(tmp_path / "out")["advice"]["serve"]
     flags = ["--tensor-parallel-size", "1", "--kv-cache-dtype", "fp8"]
     assert shlex.split(command) == ["vllm", "serve", str(place), *flags]
 
@@ -188,7 +189,7 @@ def test_a_job_that_verifies_nothing_still_has_a_report(job, quantcal, tmp_path)
         ({}, "Artif"),
     ):
         assert quantcal("run", job(**sections)).stdout.startswith(first_line)
-        report = json.loads((tmp_path / "out/report.json").read_text())
+        report = report_in(tmp_path / "out")
         assert (report["passed"], bool(report["checkpoint"])) == (None, bool(sections))
 
 
