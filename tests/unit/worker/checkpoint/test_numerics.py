@@ -90,7 +90,7 @@ def test_error_feedback_rounds_as_textbook_gptq_does(kind, count, width):
 
         hessian = torch.block_diag(*blocks).double()
         energy = hessian.diag()
-        hessian += (feedback._OWN_DAMPING * energy + feedback._DAMPING * energy.median()).diag()
+        hessian += (0.002 * energy + 0.01 * energy.median()).diag()
         expected = textbook_gptq(weights, hessian, scales.expand_as(weights), kind.number)
         assert torch.equal(actual, expected)
         assert not torch.equal(actual, scaling.nearest(weights / scales, kind.number))

@@ -137,8 +137,10 @@ def test_both_halves_of_a_fold_are_written_biases_included(tmp_path):
     def enlarge(tensors):
         tensors["model.layers.0.mlp.up_proj.bias"] *= 20
 
-    model = write_tiny_model(tmp_path, "llama", mlp_bias=True, num_hidden_layers=1, edit=enlarge)
-    written = write_checkpoint(tmp_path.with_suffix(".job"), model, scheme="int8-dynamic")
+    model = write_tiny_model(
+        tmp_path / "source", "llama", mlp_bias=True, num_hidden_layers=1, edit=enlarge
+    )
+    written = write_checkpoint(tmp_path, model, scheme="int8-dynamic")
     bias = "model.layers.0.mlp.up_proj.bias"
     assert relative_error(written.decoded.state[bias], written.source[bias]) > 0.1
     x = inputs_of("model.layers.0.mlp.gate_up_proj", 64, 128)

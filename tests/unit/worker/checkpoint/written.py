@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantcal_api.schemes import FORMATS_OF
 from quantcal_worker.stages.quantize import quantize
 from tests.support.decoding import decode
 from tests.support.jobs import without_claim, write_job
@@ -13,7 +12,18 @@ from tests.support.models import written_tensors
 from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
 
-PAIRS = [(scheme, form) for scheme, forms in FORMATS_OF.items() for form in forms]
+# Not read from the API's table, or a pair that went missing there would go untested with it.
+FORMATS = {
+    "fp8-static": ("compressed-tensors", "fp8", "angelslim"),
+    "fp8-dynamic": ("compressed-tensors", "fp8"),
+    "fp8-block": ("compressed-tensors", "fp8"),
+    "int8-static": ("compressed-tensors", "ascend"),
+    "int8-dynamic": ("compressed-tensors", "sglang", "ascend"),
+    "int8-pdmix": ("ascend",),
+    "w4a8": ("compressed-tensors", "slimquant"),
+    "w4a16": ("compressed-tensors",),
+}
+PAIRS = [(scheme, form) for scheme, forms in FORMATS.items() for form in forms]
 PLAIN = {"smoothing": False, "clipping": False, "errorFeedback": False}
 TOKENS = 512
 
