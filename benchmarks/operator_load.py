@@ -20,13 +20,9 @@ from tests.cluster.product import (
     operator_metrics,
     operator_pods,
 )
+from tests.support.specs import MINIMAL_SPEC
 
-SPEC = {
-    "model": {"uri": "s3://models/any"},
-    "dataset": {"uri": "s3://data/any.jsonl"},
-    "output": {"uri": "s3://artifacts/any"},
-    "pods": {"nodeSelector": {"pool": "none"}},
-}
+SPEC = MINIMAL_SPEC | {"pods": {"nodeSelector": {"pool": "none"}}}
 REST_SECONDS = 150
 """Longer than the operator's resync, so that every job gets a pass."""
 WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")

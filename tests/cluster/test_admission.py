@@ -1,16 +1,10 @@
 """What the API server makes of the generated CRD, with no operator running."""
 
-import json
-
 import pytest
 
 from tests.cluster.product import Job, document
+from tests.support.specs import MINIMAL_SPEC
 
-MINIMAL = {
-    "model": {"uri": "s3://models/tiny"},
-    "dataset": {"uri": "s3://data/rows.jsonl"},
-    "output": {"uri": "s3://artifacts/tiny"},
-}
 NO_KV = {"kvCache": {"granularity": "none"}}
 FP8 = {"scheme": "fp8-static"}
 FROM = {"calibration": {"from": "s3://artifacts/old/calibration"}, "quantization": FP8}
@@ -20,8 +14,8 @@ pytestmark = pytest.mark.usefixtures("crd")
 
 
 def dry_run(cluster, name, spec):
-    job = json.dumps(document(name, {key: value for key, value in spec.items() if value}))
-    return cluster.kubectl("create", "--dry-run=server", "--filename=-", stdin=job, check=False)
+    given = {key: value for key, value in spec.items() if value}
+    return cluster.dry_run(document(name, given), check=False)
 
 
 def refusal(cluster, name, spec):
@@ -77,7 +71,7 @@ def refusal(cluster, name, spec):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_spec_is_refused_in_words(cluster, fields, words):
-    assert words in refusal(cluster, "bad", MINIMAL | fields)
+    assert words in refusal(cluster, "bad", MINIMAL_SPEC | fields)
 
 
 @pytest.mark.parametrize(
@@ -95,30 +89,35 @@ def test_a_bad_spec_is_refused_in_words(cluster, fields, words):
 )
 def test_a_scheme_is_admitted_only_in_a_format_that_holds_it(cluster, scheme, suitable, unsuitable):
     def spec(format_):
-        return MINIMAL | {"quantization": {"scheme": scheme, "format": format_}}
+        return MINIMAL_SPEC | {"quantization": {"scheme": scheme, "format": format_}}
 
     assert dry_run(cluster, "good", spec(suitable)).returncode == 0
     assert f"{scheme} needs one of these formats" in refusal(cluster, "bad", spec(unsuitable))
 
 
 def test_a_job_with_stored_statistics_needs_no_dataset(cluster):
-    assert dry_run(cluster, "good", MINIMAL | FROM | {"dataset": None}).returncode == 0
+    assert dry_run(cluster, "good", MINIMAL_SPEC | FROM | {"dataset": None}).returncode == 0
 
 
 def test_a_checkpoint_may_span_whole_hosts_and_take_any_engine_argument(cluster, namespace):
     verification = {"tensorParallel": 16, "args": {"compilation_config": {"mode": 0}}}
-    Job(cluster, namespace, "wide", MINIMAL | {"quantization": FP8, "verification": verification})
+    Job(
+        cluster,
+        namespace,
+        "wide",
+        MINIMAL_SPEC | {"quantization": FP8, "verification": verification},
+    )
 
     stored = cluster.get("calibrationjob", "wide", namespace)["spec"]["verification"]
     assert verification.items() <= stored.items()
 
 
 def test_a_name_too_long_for_a_label_is_refused(cluster):
-    assert "at most 63 characters" in refusal(cluster, "a" * 64, MINIMAL)
+    assert "at most 63 characters" in refusal(cluster, "a" * 64, MINIMAL_SPEC)
 
 
 def test_a_new_job_has_its_defaults_and_reads_as_not_yet_seen(cluster, namespace):
-    job = Job(cluster, namespace, "new", MINIMAL)
+    job = Job(cluster, namespace, "new", MINIMAL_SPEC)
 
     spec = cluster.get("calibrationjob", "new", namespace)["spec"]
     assert (spec["dataset"]["samples"], spec["parallelism"]["gpusPerNode"]) == (512, 8)
@@ -130,7 +129,7 @@ def test_a_new_job_has_its_defaults_and_reads_as_not_yet_seen(cluster, namespace
 
 
 def test_what_a_job_computes_cannot_be_edited_but_how_it_runs_can(cluster, namespace):
-    spec = MINIMAL | {"engine": {"args": {"block_size": 16}}}
+    spec = MINIMAL_SPEC | {"engine": {"args": {"block_size": 16}}}
     job = Job(cluster, namespace, "fixed", spec)
 
     for field, value in [

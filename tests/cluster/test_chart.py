@@ -5,13 +5,9 @@ import pytest
 import yaml
 
 from tests.cluster.product import CHART, HOME_NAMESPACE, Job, document, helm_install, installed
+from tests.support.specs import MINIMAL_SPEC
 
-SUSPENDED = {
-    "model": {"uri": "s3://models/tiny"},
-    "dataset": {"uri": "s3://data/rows.jsonl"},
-    "output": {"uri": "s3://artifacts/tiny"},
-    "suspend": True,
-}
+SUSPENDED = MINIMAL_SPEC | {"suspend": True}
 
 
 def may(cluster, *request):
@@ -50,9 +46,7 @@ def test_the_operator_cannot_read_secrets_and_the_crd_outlives_it(cluster):
 
 def test_an_operator_limited_to_a_namespace_serves_it_and_no_other(cluster, namespace):
     def refusal():
-        create = ["create", "--dry-run=server", "--namespace=default", "--filename=-"]
-        job = json.dumps(document("elsewhere", SUSPENDED))
-        return cluster.kubectl(*create, stdin=job, check=False).stderr
+        return cluster.dry_run(document("elsewhere", SUSPENDED), check=False).stderr
 
     with installed(cluster, f"--set=namespaces={{{namespace}}}"):
         Job(cluster, namespace, "served", SUSPENDED).wait_for("Suspended", timeout=60)

@@ -60,13 +60,9 @@ def run_pod(cluster, namespace, folder, **container):
     }
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": spec}
     cluster.apply(pod, namespace)
-
-    def phase():
-        return cluster.get("pod", "probe", namespace)["status"]["phase"]
-
-    cluster.wait_until(lambda: phase() in ("Succeeded", "Failed"), "the pod to end")
-    assert phase() == "Succeeded"
-    return cluster.kubectl("logs", "probe", f"--namespace={namespace}").stdout
+    phase, log = cluster.ending("probe", namespace)
+    assert phase == "Succeeded", log
+    return log
 
 
 def test_a_restricted_pod_runs_our_code_and_reaches_services(cluster, namespace, tmp_path):

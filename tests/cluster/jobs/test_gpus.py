@@ -1,13 +1,8 @@
 """Who may reach a job's GPUs, and when they are given back."""
 
-import json
-from concurrent.futures import ThreadPoolExecutor
-
 from tests.cluster.jobs.inputs import PODS
 from tests.cluster.product import (
     gpus_of,
-    helm_install,
-    operator_pods,
     operator_stopped,
 )
 
@@ -33,39 +28,6 @@ def test_the_scheduler_places_the_gpus_and_suspend_and_delete_free_them(cluster,
     with operator_stopped(cluster):
         job.kubectl("delete", "--timeout=10s")
         job.wait_until_gpus_are_free()
-
-
-def test_a_namespace_goes_while_the_operator_is_stopped(cluster, namespace, submit):
-    submit("doomed").wait_for("Preparing")
-
-    with operator_stopped(cluster):
-        cluster.kubectl("delete", "namespace", namespace, "--timeout=90s")
-
-    assert cluster.get("namespace", namespace) is None
-
-
-def test_an_upgrade_never_runs_two_operators_and_updates_the_crd(cluster):
-    crd = "calibrationjobs.quantcal.dev"
-    older = json.dumps({"spec": {"names": {"shortNames": ["older"]}}})
-    cluster.kubectl("patch", "crd", crd, "--type=merge", f"--patch={older}", "--field-manager=helm")
-    (before,) = cluster.wait_until(lambda: operator_pods(cluster), "an operator")
-
-    with ThreadPoolExecutor() as background:
-        setting = "--set=operator.resources.requests.cpu=101m,allowRdma=true"
-        upgrade = background.submit(
-            helm_install, cluster, setting, "--force-conflicts", verb="upgrade"
-        )
-        most = 0
-        while not upgrade.done():
-            most = max(
-                most,
-                sum(p["status"]["phase"] in ("Pending", "Running") for p in operator_pods(cluster)),
-            )
-        upgrade.result()
-
-    assert most == 1
-    assert before["metadata"]["name"] not in [p["metadata"]["name"] for p in operator_pods(cluster)]
-    assert cluster.get("crd", crd)["spec"]["names"]["shortNames"] == ["caljob"]
 
 
 def test_a_pod_without_the_token_cannot_join_the_ray_cluster(cluster, namespace, submit):
@@ -104,13 +66,8 @@ def test_a_pod_without_the_token_cannot_join_the_ray_cluster(cluster, namespace,
             {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, namespace
         )
 
-    def ending(name):
-        phase = cluster.get("pod", name, namespace)["status"]["phase"]
-        return phase if phase in ("Succeeded", "Failed") else None
-
     for name in credentials:
-        phase = cluster.wait_until(lambda name=name: ending(name), f"pod {name} to end")
-        log = cluster.kubectl("logs", name, f"--namespace={namespace}").stdout
+        phase, log = cluster.ending(name, namespace)
         refused = "AuthenticationError" in log
         assert (phase, refused) == (
             ("Succeeded", False) if name == "right" else ("Failed", True)

@@ -92,12 +92,8 @@ def test_triton_can_build_a_launcher_in_a_pod_that_mounts_no_environment(
         {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, namespace
     )
 
-    def ended():
-        return cluster.get("pod", "probe", namespace)["status"]["phase"] in ("Succeeded", "Failed")
+    _, log = cluster.ending("probe", namespace)
 
-    cluster.wait_until(ended, "the pod to end")
-
-    log = cluster.kubectl("logs", "probe", f"--namespace={namespace}").stdout
     assert json.loads(log.splitlines()[-1]) == {
         "user": 1000,
         "root is read-only": True,

@@ -9,9 +9,11 @@ Tests take the `cluster` fixture, and usually `namespace`: a new one that enforc
     cluster.kubectl(*args), .helm(*args), .run(argv)    a CompletedProcess; raises unless
                                                         check=False. Also stdin, env, timeout.
     cluster.apply(objects, namespace)                   one dict or several
+    cluster.dry_run(manifest, *flags)                   a CompletedProcess; stores nothing
     cluster.get(kind, name, namespace)                  parsed JSON, or None
     cluster.items(kind, namespace, selector)            a list of the same
     cluster.wait_until(condition, what, timeout=120)    the condition's first true value
+    cluster.ending(pod, namespace)                      its phase and its log, once it has ended
     cluster.image_from(dockerfile)                      the name of an image on both nodes
     cluster.claim(name, namespace, folder)              a claim on a folder of the host
     cluster.dump(namespace)                             workloads, events and logs, as text

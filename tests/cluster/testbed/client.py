@@ -40,6 +40,13 @@ def apply(objects, namespace=None):
     kubectl("apply", "--validate=strict", "--filename=-", *_within(namespace), stdin=manifest)
 
 
+def dry_run(manifest, *flags, **options):
+    """Ask the API server to create an object, or the text of one, and to store nothing."""
+    text = manifest if isinstance(manifest, str) else json.dumps(manifest)
+    create = ["create", "--dry-run=server", "--validate=strict", "--filename=-"]
+    return kubectl(*create, *flags, stdin=text, **options)
+
+
 def get(kind, name, namespace=None):
     """One object as parsed JSON, or None if it does not exist."""
     found = kubectl("get", kind, name, "--output=json", "--ignore-not-found", *_within(namespace))

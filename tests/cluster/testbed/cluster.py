@@ -17,6 +17,7 @@ class Cluster:
     kubectl = staticmethod(client.kubectl)
     helm = staticmethod(client.helm)
     apply = staticmethod(client.apply)
+    dry_run = staticmethod(client.dry_run)
     get = staticmethod(client.get)
     items = staticmethod(client.items)
     wait_until = staticmethod(commands.wait_until)
@@ -69,6 +70,16 @@ class Cluster:
             lambda: self.get("pvc", name, namespace)["status"]["phase"] == "Bound",
             f"claim {name} to be bound",
         )
+
+    def ending(self, pod, namespace):
+        """Wait for a pod to end, and return its phase and its log."""
+
+        def last_phase():
+            phase = self.get("pod", pod, namespace)["status"]["phase"]
+            return phase if phase in ("Succeeded", "Failed") else None
+
+        phase = self.wait_until(last_phase, f"pod {pod} to end")
+        return phase, self.kubectl("logs", pod, f"--namespace={namespace}").stdout
 
     @contextlib.contextmanager
     def gpus(self, count):

@@ -12,7 +12,8 @@ from quantcal_operator.children.identity import Owner
 from quantcal_operator.children.network_policy import network_policy
 from quantcal_operator.children.ray_cluster import ray_cluster
 from quantcal_operator.children.stage_job import stage_job
-from tests.unit.operator.world import MINIMAL_SPEC, PLAN
+from tests.support.specs import MINIMAL_SPEC
+from tests.unit.operator.world import PLAN
 
 
 def blueprint(model_gib=1, stage=Stage.CALIBRATE, labels=None, **spec):

@@ -13,12 +13,8 @@ from quantcal_operator.decide.installation import Installation
 from quantcal_operator.kube import KubeError
 from quantcal_operator.metrics import Metrics
 from quantcal_operator.survey import Survey
+from tests.support.specs import MINIMAL_SPEC
 
-MINIMAL_SPEC = {
-    "model": {"uri": "s3://models/tiny"},
-    "dataset": {"uri": "s3://data/rows.jsonl"},
-    "output": {"uri": "s3://artifacts/tiny"},
-}
 PLAN = {
     "fingerprint": "f00d",
     "samples": 8,
