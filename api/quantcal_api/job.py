@@ -9,6 +9,7 @@ from quantcal_api.spec import Spec
 
 GROUP: Final = "quantcal.dev"
 VERSION: Final = "v1alpha1"
+API_VERSION: Final = f"{GROUP}/{VERSION}"
 KIND: Final = "CalibrationJob"
 PLURAL: Final = "calibrationjobs"
 

@@ -6,12 +6,12 @@ from typing import Final
 
 from kubernetes import client, config
 
-from quantcal_api.job import GROUP, KIND, PLURAL, VERSION
+from quantcal_api.job import API_VERSION, KIND, PLURAL
 from quantcal_operator.children.identity import Manifest
 
 _TIMEOUT_SECONDS: Final = 30
 _COLLECTIONS: Final = {
-    KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
+    KIND: (f"/apis/{API_VERSION}", PLURAL),
     "Event": ("/api/v1", "events"),
     "Job": ("/apis/batch/v1", "jobs"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),

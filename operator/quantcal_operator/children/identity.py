@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-from quantcal_api.job import GROUP, KIND, VERSION
+from quantcal_api.job import API_VERSION, GROUP, KIND
 
 Manifest = dict[str, Any]
 
@@ -38,7 +38,7 @@ class Owner:
     @property
     def reference(self) -> Manifest:
         return {
-            "apiVersion": f"{GROUP}/{VERSION}",
+            "apiVersion": API_VERSION,
             "kind": KIND,
             "name": self.name,
             "uid": self.uid,

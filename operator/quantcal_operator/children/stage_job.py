@@ -3,7 +3,7 @@
 import json
 from typing import Final
 
-from quantcal_api.job import GROUP, KIND, VERSION
+from quantcal_api.job import API_VERSION, GROUP, KIND
 from quantcal_api.status import Stage
 from quantcal_operator.children.blueprint import Blueprint
 from quantcal_operator.children.identity import Manifest
@@ -80,6 +80,4 @@ def _document(blueprint: Blueprint) -> str:
     if spec["engine"]["device"] == "auto":
         spec["engine"]["device"] = "cuda"
     metadata = {"name": blueprint.owner.name}
-    return json.dumps(
-        {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}
-    )
+    return json.dumps({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec})

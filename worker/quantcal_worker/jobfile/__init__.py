@@ -1,17 +1,15 @@
 """Reads a job file, or an AngelSlim config, into a spec whose local paths are absolute."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from quantcal_api.base import ApiModel
 from quantcal_api.explaining import explain
-from quantcal_api.job import GROUP, KIND, VERSION, CalibrationJob
+from quantcal_api.job import API_VERSION, KIND, CalibrationJob
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker import progress
@@ -19,11 +17,9 @@ from quantcal_worker.angelslim.config import FlatConfig, is_flat_config
 from quantcal_worker.angelslim.convert import to_spec
 from quantcal_worker.errors import StageError
 from quantcal_worker.jobfile.documents import read_documents
-from quantcal_worker.masking import mask_urls
+from quantcal_worker.jobfile.uris import anchored, refuse_credentials
 
-Section = TypeVar("Section", bound=ApiModel)
-
-_HEADER = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND}
+_HEADER = {"apiVersion": API_VERSION, "kind": KIND}
 
 
 @dataclass(frozen=True)
@@ -44,18 +40,8 @@ def load_job(path: Path, name: str | None = None) -> LoadedJob:
         problem = explain(error, CalibrationJob) if isinstance(error, ValidationError) else error
         raise StageError(Cause.INVALID_SPEC, f"{path}: {problem}") from error
 
-    base = path.absolute().parent
-    _refuse_credentials(spec)
-    spec = spec.changed(
-        model=_anchored(spec.model, base, "uri"),
-        calibration=_anchored(spec.calibration, base, "from_"),
-        output=_anchored(spec.output, base, "uri", "calibration_uri", "model_uri"),
-        dataset=spec.dataset and _anchored(spec.dataset, base, "uri"),
-    )
-    if (held_out := spec.verification.dataset).uri:
-        verification = spec.verification.changed(dataset=_anchored(held_out, base, "uri"))
-        spec = spec.changed(verification=verification)
-    return LoadedJob(spec, flat)
+    refuse_credentials(spec)
+    return LoadedJob(anchored(spec, path.absolute().parent), flat)
 
 
 def convert(path: Path) -> str:
@@ -100,32 +86,3 @@ def _name_of(job: dict[Any, Any]) -> str:
         case {"metadata": {"name": name}}:
             return str(name)
     return "one with no name"
-
-
-def _refuse_credentials(spec: Spec) -> None:
-    uris = {
-        "model.uri": spec.model.uri,
-        "dataset.uri": spec.dataset and spec.dataset.uri,
-        "verification.dataset.uri": spec.verification.dataset.uri,
-        "calibration.from": spec.calibration.from_,
-        "output.uri": spec.output.uri,
-        "output.calibrationUri": spec.output.calibration_uri,
-        "output.modelUri": spec.output.model_uri,
-        "storage.endpoint": spec.storage.endpoint,
-    }
-    for field, uri in uris.items():
-        if uri and mask_urls(uri) != uri:
-            raise StageError(
-                Cause.INVALID_SPEC,
-                f"{field} holds a credential: remove it, and use storage.secretName, or "
-                "environment variables outside a cluster",
-            )
-
-
-def _anchored(section: Section, base: Path, *fields: str) -> Section:
-    paths = {
-        field: os.path.realpath(base / os.path.expanduser(uri))  # noqa: PTH111 - pathlib's can raise
-        for field in fields
-        if (uri := getattr(section, field)) and "://" not in uri
-    }
-    return section.changed(**paths)

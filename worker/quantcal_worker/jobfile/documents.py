@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from quantcal_api.job import KIND
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
 
@@ -18,24 +19,39 @@ _MOST_VALUES = 1_000_000
 """With every alias expanded."""
 
 # Left empty these would be read as absent, when whoever wrote them wanted the defaults.
-_SWITCHES = ("kvCache", "search", "quantization", "serving")
-_HOLDING_SWITCHES = ("spec", "calibration", "kvCache", "quantization", "verification")
-
+_SWITCHES = (
+    "spec.calibration.kvCache",
+    "spec.calibration.kvCache.search",
+    "spec.quantization",
+    "spec.quantization.kvCache",
+    "spec.verification.serving",
+)
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 
 
-def _check_switches(node: yaml.Node) -> None:
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        if key.value in _SWITCHES and value.tag.endswith(":null") and not value.value:
-            line = key.start_mark.line + 1
-            raise ValueError(f"line {line}: write `{key.value}: {{}}` to turn it on, or remove it")
-        if key.value in _HOLDING_SWITCHES:
-            _check_switches(value)
+def _check_switches(job: yaml.Node) -> None:
+    for switch in _SWITCHES:
+        node = _node_at(job, switch)
+        if node and node.tag.endswith(":null") and not node.value:
+            line, name = node.start_mark.line + 1, switch.rpartition(".")[2]
+            raise ValueError(f"line {line}: write `{name}: {{}}` to turn it on, or remove it")
+
+
+def _node_at(root: yaml.Node, path: str) -> yaml.Node | None:
+    node: yaml.Node | None = root
+    for name in path.split("."):
+        fields = node.value if isinstance(node, yaml.MappingNode) else ()
+        node = next((value for key, value in fields if key.value == name), None)
+    return node
 
 
 class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
-        _check_switches(node)
+        items = _node_at(node, "items")
+        for each in items.value if isinstance(items, yaml.SequenceNode) else [node]:
+            kind = _node_at(each, "kind")
+            if kind is None or kind.value == KIND:
+                _check_switches(each)
         return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:

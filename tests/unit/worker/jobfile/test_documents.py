@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import textwrap
 
 import pytest
 import yaml
@@ -55,6 +56,7 @@ SPELLINGS = {
     "empty documents": f"# A job\n---\n{CLEAN}---\n# The end\n",
     "beside a Secret": f"{SECRET}---\n{CLEAN}",
     "beside an empty key": f"{CLEAN}---\nkind: ConfigMap\ndata:\n  search:\n",
+    "beside another kind's spec": f"kind: Predictor\nspec:\n  quantization:\n---\n{CLEAN}",
     "kubectl's List": yaml.safe_dump({"kind": "List", "items": [DOCUMENT | {"status": {}}]}),
     "JSON with tabs": json.dumps(DOCUMENT, indent="\t"),
     "an anchor": CLEAN.replace("    uri: out", "    <<: &shared {uri: out}"),
@@ -100,6 +102,12 @@ def test_a_slip_is_named_with_its_mend(load, old, new, words):
     with pytest.raises(StageError) as caught:
         load(CLEAN.replace(old, new))
     assert words in caught.value.message
+
+
+def test_an_empty_switch_is_named_inside_a_list(load):
+    job = textwrap.indent(CLEAN.replace("maxKl: 0.001", "serving:"), "  ")
+    with pytest.raises(StageError, match=r"line 20: write `serving: \{\}`"):
+        load(f"kind: List\nitems:\n-\n{job}")
 
 
 ODDITIES = [None, True, -1, 1e999, 10**30, "", "~x", "s3://", "http://[", [], {}, [[]], {1: 2}]

@@ -1,0 +1,58 @@
+"""The URIs in a spec: none may hold a credential, and local paths start from the job's file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.errors import StageError
+from quantcal_worker.masking import mask_urls
+
+_FIELDS = (
+    ("model", "uri"),
+    ("dataset", "uri"),
+    ("verification", "dataset", "uri"),
+    ("calibration", "from_"),
+    ("output", "uri"),
+    ("output", "calibration_uri"),
+    ("output", "model_uri"),
+    ("storage", "endpoint"),
+)
+
+
+def refuse_credentials(spec: Spec) -> None:
+    for field, uri in _given(spec).items():
+        if mask_urls(uri) != uri:
+            name = ".".join(to_camel(part.rstrip("_")) for part in field)
+            raise StageError(
+                Cause.INVALID_SPEC,
+                f"{name} holds a credential: remove it, and use storage.secretName, or "
+                "environment variables outside a cluster",
+            )
+
+
+def anchored(spec: Spec, base: Path) -> Spec:
+    for field, uri in _given(spec).items():
+        if "://" not in uri:
+            expanded = os.path.expanduser(uri)  # noqa: PTH111 - pathlib's can raise
+            spec = _with(spec, field, os.path.realpath(base / expanded))
+    return spec
+
+
+def _given(spec: Spec) -> dict[tuple[str, ...], str]:
+    found = {}
+    for field in _FIELDS:
+        value: Any = spec
+        for name in field:
+            value = value and getattr(value, name)
+        if value:
+            found[field] = value
+    return found
+
+
+def _with(section: Any, field: tuple[str, ...], value: str) -> Any:
+    name, rest = field[0], field[1:]
+    return section.changed(**{name: _with(getattr(section, name), rest, value) if rest else value})
