@@ -12,18 +12,7 @@ from typing import Final
 
 from quantcal_worker.checkpoint import modules
 from quantcal_worker.checkpoint.selection import Group, Selection
-
-FAMILIES: Final = (
-    "deepseek_v3",
-    "granitemoe",
-    "hy_v3",
-    "llama",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-)
-"""For each of these model types, a test shows that folding leaves the output as it was."""
+from quantcal_worker.source.families import family_of
 
 _MLP: Final = r"(mlp|block_sparse_moe)"
 _ROUTER: Final = re.compile(rf"{_MLP}\.(gate|router\.gate|router\.layer)")
@@ -51,7 +40,7 @@ class Fold:
 
 def find_folds(model_type: str, tensors: Mapping[str, object], selection: Selection) -> list[Fold]:
     """A module that the job leaves as it is takes part in none."""
-    if model_type not in FAMILIES:
+    if not family_of(model_type).smoothable:
         return []
     layers: dict[str, dict[str, Group | None]] = defaultdict(dict)
     for group in selection.groups:

@@ -10,16 +10,9 @@ from typing import Final
 
 from quantcal_worker.errors import some
 from quantcal_worker.source.config import ModelConfig
+from quantcal_worker.source.families import family_of
 from quantcal_worker.source.stacked import unstack
 from quantcal_worker.source.tensors import StoredTensor
-
-_ARCHITECTURES: Final = [
-    [f"{family}ForCausalLM"]
-    for family in (
-        *("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Mixtral", "GraniteMoe", "HYV3", "DeepseekV3"),
-        "Gemma3n",
-    )
-]
 
 _IN_A_LAYER: Final = re.compile(r"model\.layers\.(\d{1,9})\.(.+)")
 _IN_AN_EXPERT: Final = re.compile(r"(\w+\.experts)\.\d+\.(\w+)\.weight")
@@ -49,7 +42,8 @@ def defect(
     """In words that follow the model's URI."""
     if unstored := _unstored(config, tensors, indexed):
         return f"has no file that holds {some(unstored)}, which its index lists: fetch it again"
-    known = config.is_tested and config.document.get("architectures") in _ARCHITECTURES
+    tested = family_of(config.model_type).architecture
+    known = tested and config.document.get("architectures") == [tested]
     # Mistral's own format has other names, which vLLM translates.
     if not known or not tensors or any(t.file.startswith("consolidated") for t in tensors.values()):
         return None

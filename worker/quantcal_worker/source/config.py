@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-_TESTED_MODEL_TYPES = (
-    *("llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "hy_v3", "deepseek_v3"),
-    *("qwen2", "gemma3n_text"),
-)
+from quantcal_worker.source.families import family_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class ModelConfig:
 
     @property
     def is_tested(self) -> bool:
-        return self.model_type in _TESTED_MODEL_TYPES
+        return family_of(self.model_type).architecture is not None
 
     @property
     def layers(self) -> int | None:

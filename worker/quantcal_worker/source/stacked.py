@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Final
 
+from quantcal_worker.source.families import family_of
 from quantcal_worker.source.tensors import StoredTensor
 
 # Each is [experts, outputs, inputs], with these modules' outputs one after the other.
@@ -16,30 +17,10 @@ _TRANSFORMERS: Final = {
     ".experts.down_proj": ("down_proj",),
 }
 
-# transformers stacks experts in memory, where it also has names of its own. Other families use the
-# same names for transposed or interleaved stacks, so only these are taken apart.
-_PUBLISHED_NAMES: Final[dict[str, dict[str, str]]] = {
-    "qwen2_moe": {},
-    "qwen3_moe": {},
-    "deepseek_v3": {},
-    "kimi_k2": {},
-    "hy_v3": {
-        ".mlp.gate.weight": ".mlp.router.gate.weight",
-        ".mlp.e_score_correction_bias": ".mlp.expert_bias",
-        ".mlp.shared_experts.": ".mlp.shared_mlp.",
-    },
-    "mixtral": {
-        ".mlp.": ".block_sparse_moe.",
-        ".gate_proj.": ".w1.",
-        ".up_proj.": ".w3.",
-        ".down_proj.": ".w2.",
-    },
-}
-
 
 def is_as_in_memory(tensors: Mapping[str, object], model_type: str) -> bool:
     stacked = any(name.endswith(tuple(_TRANSFORMERS)) for name in tensors)
-    return stacked and model_type in _PUBLISHED_NAMES
+    return stacked and family_of(model_type).published_names is not None
 
 
 def unstack(tensors: Mapping[str, StoredTensor], model_type: str) -> dict[str, StoredTensor]:
@@ -54,7 +35,7 @@ def as_published(
 ) -> Iterator[tuple[str, StoredTensor]]:
     """What one tensor becomes, in a source that `is_as_in_memory`."""
     for piece_name, piece in _pieces(name, tensor, _TRANSFORMERS):
-        yield _renamed(piece_name, _PUBLISHED_NAMES[model_type]), piece
+        yield _renamed(piece_name, family_of(model_type).published_names or {}), piece
 
 
 def _pieces(

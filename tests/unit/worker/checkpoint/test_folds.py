@@ -11,6 +11,7 @@ from quantcal_worker.checkpoint import folds
 from quantcal_worker.checkpoint.factors import Factors
 from quantcal_worker.checkpoint.inventory import Inventory
 from quantcal_worker.checkpoint.selection import select
+from quantcal_worker.source.families import FAMILIES
 from quantcal_worker.source.model import SourceModel
 from tests.support.families import EXPERTS
 from tests.support.models import stack_experts, write_tiny_model
@@ -59,7 +60,7 @@ def logits(model, tensors, layers):
         return loaded(torch.tensor(token_rows([32]))).logits
 
 
-@pytest.mark.parametrize("model_type", folds.FAMILIES)
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if FAMILIES[name].smoothable])
 def test_folding_any_factors_leaves_the_logits_unchanged(tmp_path, model_type):
     family, settings, down_projections = MODELS[model_type]
     inventory, found = folds_of(write_tiny_model(tmp_path, family, **settings))
