@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from quantcal_api.base import ApiModel
 
 Name = Annotated[str, Field(min_length=1, max_length=253)]
-ClaimName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 
 
 class Role(StrEnum):
@@ -74,7 +74,7 @@ class Toleration(ApiModel):
 
 
 class Claim(ApiModel):
-    name: ClaimName
+    name: ObjectName
     """A PersistentVolumeClaim, mounted at /mnt/claims/NAME."""
     read_only: bool = True
     """Mount it for reading only."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from quantcal_api.base import ApiModel
-from quantcal_api.pods import Pods
+from quantcal_api.pods import ObjectName, Pods
 from quantcal_api.schemes import (
     FORMATS_OF,
     FORMATS_WITH_KV_SCALES,
@@ -15,7 +15,6 @@ from quantcal_api.schemes import (
 )
 
 Uri = Annotated[str, Field(min_length=1, max_length=2048)]
-ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 DatasetFormat = Literal["json", "jsonl", "parquet", "csv", "tsv", "text"]
 
 
@@ -112,6 +111,10 @@ class Parallelism(ApiModel):
     @property
     def hosts_per_replica(self) -> int:
         return self.tensor_parallel // self.gpus_per_host
+
+    @property
+    def hosts(self) -> int:
+        return self.data_parallel * self.hosts_per_replica
 
 
 class Engine(ApiModel):

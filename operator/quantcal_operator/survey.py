@@ -68,8 +68,7 @@ class Survey:
 
     def _warnings(self, seen: Observed) -> dict[str, str]:
         """A quota that refuses a Job's pod, or a volume that fails to mount, is only an event."""
-        workloads = (*seen.clusters, *(job for job in seen.jobs if job.is_active))
-        podless = [child for child in workloads if child.lacks_pods and not child.suspended]
+        podless = [each for each in seen.active_workloads if each.lacks_pods and not each.suspended]
         unstarted = [pod for pod in seen.pods if pod.is_being_set_up]
         # One pod is enough to explain the wait, and a cluster may have hundreds.
         silent: list[Workload | Pod] = [*podless, *unstarted[:1]]

@@ -8,13 +8,11 @@ from quantcal_worker.report.contents import (
     Advice,
     BlockLoss,
     Checkpoint,
-    Latency,
     Method,
     Report,
-    ServingFigures,
-    Speed,
     StageUsage,
 )
+from quantcal_worker.verification.speed import Latency, ServingFigures, Speed
 
 MARKUP = """</title></pre></svg><img src=x onerror="alert(1)">'&amp;<script>"""
 

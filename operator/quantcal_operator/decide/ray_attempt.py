@@ -97,6 +97,5 @@ def _has_all_workers(seen: Observed, blueprint: Blueprint) -> bool:
     """KubeRay's condition covers only the pods that exist, and stays true when they go."""
     role = blueprint.shape.workers
     assert role is not None
-    parallelism = parallelism_of(blueprint.spec, role)
     ready = sum(pod.ready and not pod.deleted for pod in seen.pods_of(role))
-    return ready >= parallelism.data_parallel * parallelism.hosts_per_replica
+    return ready >= parallelism_of(blueprint.spec, role).hosts

@@ -71,8 +71,7 @@ def _decision(seen: Observed, course: Course) -> Decision:
     status, going = course
     attempt = ledger.running_attempt(status)
     # Jobs that have ended hold nothing, and are kept for their logs.
-    holding = (*seen.clusters, *(job for job in seen.jobs if job.is_active))
-    strays = (child for child in holding if child.attempt != attempt)
+    strays = (child for child in seen.active_workloads if child.attempt != attempt)
     status = report(status, going.phase, going.why, seen.generation, seen.now)
     delete = _not_yet_deleted(*strays, *going.delete)
     return Decision(going.create, with_figures(status, seen), delete, _poll_seconds(going))

@@ -33,6 +33,10 @@ class Observed:
     def workloads(self) -> tuple[Workload, ...]:
         return *self.clusters, *self.jobs
 
+    @property
+    def active_workloads(self) -> tuple[Workload, ...]:
+        return *self.clusters, *(job for job in self.jobs if job.is_active)
+
     def of_attempt(self, attempt: str) -> Self:
         return replace(
             self,

@@ -11,7 +11,7 @@ from quantcal_api.outcome import Cause
 from quantcal_api.schemes import Scheme
 from quantcal_api.spec import Quantization, Spec
 from quantcal_worker.checkpoint import modules, servable
-from quantcal_worker.checkpoint.folds import find_folds
+from quantcal_worker.checkpoint.folds import Fold, find_folds
 from quantcal_worker.checkpoint.formats import FORMATS
 from quantcal_worker.checkpoint.formats.base import Contents, Document, Format, KvForm, Linear
 from quantcal_worker.checkpoint.inventory import Inventory
@@ -21,11 +21,12 @@ from quantcal_worker.checkpoint.methods import Refinements, refinements_of
 from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.checkpoint.selection import Group, Selection, select
 from quantcal_worker.checkpoint.stream import Entry
+from quantcal_worker.digests import digest
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import Claim
-from quantcal_worker.planning.plan import Coverage, digest
-from quantcal_worker.source.model import CONFIG, INDEX, SourceModel
-from quantcal_worker.statistics.names import cache_key
+from quantcal_worker.planning.plan import Coverage
+from quantcal_worker.source.config import CONFIG
+from quantcal_worker.source.model import INDEX, SourceModel
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Blueprint:
     format: Format
     selection: Selection
     refinements: Refinements
+    folds: list[Fold]
     shards: list[Shard]
     kv_forms: dict[str, KvForm]
     caches: list[tuple[str, str]]
@@ -66,6 +68,7 @@ class Blueprint:
             FORMATS[quantization.format],
             selection,
             refinements,
+            folds,
             lay_out(inventory.tensors, selection.groups, folds),
             forms,
             cached_sides(source, inventory.tensors, forms, uncalibrated, quantization.format),
@@ -129,9 +132,14 @@ class Blueprint:
         return [size for size, obstacle in self.obstacles.items() if obstacle is None]
 
     @property
+    def quantizes_draft(self) -> bool:
+        drafts = self.source.config.draft_prefixes()
+        return any(group.name.startswith(drafts) for group in self.selection.groups)
+
+    @property
     def needed_sites(self) -> list[str]:
         static = (group.name for group in self.selection.groups if group.method.is_static)
-        caches = [cache_key(f"{attention}.attn", side) for attention, side in self.caches]
+        caches = [modules.cache_site(attention, side) for attention, side in self.caches]
         return [*dict.fromkeys(map(modules.site_of, static)), *caches]
 
     @cached_property

@@ -33,8 +33,7 @@ def cached_sides(
     """Every attention block gets its scales, whether or not its weights are quantized."""
     if not (sides := [side for side, form in forms.items() if form != "dynamic"]):
         return []
-    found = (modules.attention_of(name.removesuffix(".weight")) for name in tensors)
-    blocks = sorted(filter(None, found), key=modules.natural_order)
+    blocks = modules.attention_blocks(tensors)
     if format_ == "angelslim":  # Its own configs ask for KV scales and leave MTP out.
         blocks = [block for block in blocks if not block.startswith(uncalibrated)]
     if source.config.has_latent_attention:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from quantcal_worker.checkpoint.methods import Place
-from quantcal_worker.statistics.names import split_expert
+from quantcal_worker.statistics.names import cache_key, split_expert
 
 # What the engine calls each set of siblings that it runs as one module.
 _FUSED = {
@@ -109,9 +109,15 @@ def site_of(module: str) -> str:
     return expert[0] if expert else module
 
 
-def attention_of(module: str) -> str | None:
-    """`L.self_attn`, if this is the projection that each attention block has exactly one of."""
-    return module.removesuffix(".o_proj") if module.endswith(".self_attn.o_proj") else None
+def attention_blocks(tensors: Iterable[str]) -> list[str]:
+    """Each `L.self_attn`, known by the projection that it has exactly one of."""
+    found = (name for name in tensors if name.endswith(".self_attn.o_proj.weight"))
+    return sorted((name.removesuffix(".o_proj.weight") for name in found), key=natural_order)
+
+
+def cache_site(attention: str, side: str) -> str:
+    """For `L.self_attn`, whose cache the engine keeps one level down."""
+    return cache_key(f"{attention}.attn", side)
 
 
 def matches(rule: str, module: str) -> bool:

@@ -15,16 +15,14 @@ def notes_on(blueprint: Blueprint) -> Iterator[str]:
     if blueprint.scheme == "int8-static" and any(map(modules.experts_of, quantized)):
         yield "the loader cannot serve static INT8 experts, so their inputs are dynamic"
 
-    sections = (section for shard in blueprint.shards for section in shard.sections)
-    if blueprint.refinements.smoothing and not any(section.folds for section in sections):
+    if blueprint.refinements.smoothing and not blueprint.folds:
         yield f"nothing is smoothed: no safe place is known in {config.model_type}"
 
     drafts = config.draft_prefixes()
     has_draft = any(name.startswith(drafts) for name in tensors)
-    if has_draft and not any(name.startswith(drafts) for name in quantized):
+    if has_draft and not blueprint.quantizes_draft:
         yield "the MTP layer keeps its 16-bit weights"
-    blocks = sum(name.endswith(".self_attn.o_proj.weight") for name in tensors)
-    if 0 < len(dict(blueprint.caches)) < blocks:
+    if 0 < len(dict(blueprint.caches)) < len(modules.attention_blocks(tensors)):
         yield "the MTP layer is not calibrated, and gets no KV scales"
 
     if lost := [size for size, obstacle in blueprint.obstacles.items() if obstacle]:

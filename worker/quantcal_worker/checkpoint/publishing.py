@@ -12,9 +12,9 @@ from quantcal_worker.checkpoint.formats.base import Document
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.identity import open_planned_source
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.planning.planner import open_planned_source
-from quantcal_worker.source.model import CONFIG
+from quantcal_worker.source.config import CONFIG
 
 
 def as_json(document: Document) -> bytes:
@@ -28,12 +28,16 @@ class ModelFolder:
     claim: Claim
 
     @classmethod
+    def of(cls, blueprint: Blueprint, workspace: Workspace, plan: Plan) -> Self:
+        return cls(blueprint, workspace.model, blueprint.claim(plan.fingerprint))
+
+    @classmethod
     def open(cls, spec: Spec, plan: Plan) -> Self:
         """As a later stage finds it."""
         assert spec.quantization
         source = open_planned_source(spec, plan)
         blueprint = Blueprint.draw(spec, spec.quantization, source, plan.coverage)
-        model = cls(blueprint, Workspace(spec).model, blueprint.claim(plan.fingerprint))
+        model = cls.of(blueprint, Workspace(spec), plan)
         model.destination.check_held(model.claim)
         return model
 

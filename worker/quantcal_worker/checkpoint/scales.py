@@ -7,6 +7,7 @@ import torch
 
 from quantcal_api.outcome import Cause
 from quantcal_worker import fp8
+from quantcal_worker.checkpoint.modules import cache_site
 from quantcal_worker.errors import StageError
 from quantcal_worker.statistics import names
 from quantcal_worker.statistics.gaps import Peaks, largest
@@ -34,7 +35,7 @@ class Scales:
 
     def of_cache(self, attention: str, side: str, *, per_head: bool) -> torch.Tensor:
         """[1], or [heads, 1, 1]. A searched scale wins."""
-        scales = self._cache_scales(names.cache_key(f"{attention}.attn", side), per_head)
+        scales = self._cache_scales(cache_site(attention, side), per_head)
         # Loaders divide by a scale, so that of a cache of zeros cannot be zero.
         exact = torch.tensor([scale or 1.0 for scale in scales], dtype=torch.float32)
         return exact.reshape(-1, 1, 1) if per_head else exact

@@ -71,7 +71,7 @@ class Writer:
 
     def _accounted(self) -> dict[str, StoredTensor]:
         try:
-            written = accounting.read_headers(self.blueprint, self.folder.destination.folder)
+            written = accounting.written_tensors(self.blueprint, self.folder.destination.folder)
             for file, name, entry in accounting.lacking(self.blueprint, written):
                 raise ValueError(f"{file} lacks {name} as {entry.dtype} {entry.shape}")
         except ValueError as error:

@@ -66,8 +66,7 @@ def _of(stage: Stage, spec: Spec, plan: PlanSummary) -> Iterator[Child]:
     writers = spec.quantization.parallelism if stage is Stage.QUANTIZE and spec.quantization else 1
     counts = {own.job: writers}
     if own.workers:
-        replicas = shape.parallelism_of(spec, own.workers)
-        counts |= {Role.HEAD: 1, own.workers: replicas.data_parallel * replicas.hosts_per_replica}
+        counts |= {Role.HEAD: 1, own.workers: shape.parallelism_of(spec, own.workers).hosts}
     for role, pods in counts.items():
         yield Child(
             stage=stage,

@@ -1,6 +1,5 @@
 """Turns a row into token ids. The tokenizer is loaded only if some row needs it."""
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.dataset.forms import Chat, Content
 from quantcal_worker.dataset.limits import refusal
 from quantcal_worker.dataset.template import Template
+from quantcal_worker.digests import digest_of_bytes
 from quantcal_worker.errors import StageError
 from quantcal_worker.source.model import SourceModel
 
@@ -25,10 +25,7 @@ _CHARACTERS_A_TOKEN = 6
 
 
 def token_digest(samples: Iterable[TokenIds]) -> str:
-    total = hashlib.sha256()
-    for sample in samples:
-        total.update(sample.tobytes())
-    return total.hexdigest()
+    return digest_of_bytes(sample.tobytes() for sample in samples)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from safetensors import safe_open
 
 from quantcal_api.spec import Serving, Spec
 from quantcal_worker.planning.plan import Device, Plan
-from quantcal_worker.source.model import CONFIG, INDEX
+from quantcal_worker.source.config import CONFIG
+from quantcal_worker.source.model import INDEX
 from quantcal_worker.source.stacked import is_as_in_memory
 
 Arguments = dict[str, Any]

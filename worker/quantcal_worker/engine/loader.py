@@ -18,7 +18,8 @@ from quantcal_worker.engine.arguments import (
     TRACKING_FORMAT,
     UNSTACKING_FORMAT,
 )
-from quantcal_worker.source.model import CONFIG, INDEX
+from quantcal_worker.source.config import CONFIG
+from quantcal_worker.source.model import INDEX
 from quantcal_worker.source.stacked import as_published
 from quantcal_worker.source.tensors import StoredTensor
 

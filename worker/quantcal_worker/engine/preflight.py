@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from quantcal_api.outcome import Cause
+from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.errors import StageError
 from quantcal_worker.source.model import SourceModel
 
@@ -31,9 +32,14 @@ def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
         raise StageError(Cause.INVALID_MODEL, f"vLLM cannot read {source.uri}: {text}") from error
 
 
-def check_arguments(arguments: dict[str, Any], field: str) -> None:
-    if not arguments:
-        return
+def checked_arguments(given: dict[str, Any], field: str) -> dict[str, Any]:
+    """As vLLM spells them. `field` is where the spec has them."""
+    if arguments := check_user_arguments(given, field):
+        _check_names_and_types(arguments, field)
+    return arguments
+
+
+def _check_names_and_types(arguments: dict[str, Any], field: str) -> None:
     from vllm.engine.arg_utils import EngineArgs
 
     types: dict[str, Any] = {each.name: each.type for each in dataclasses.fields(EngineArgs)}

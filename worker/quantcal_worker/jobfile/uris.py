@@ -43,7 +43,7 @@ def anchored(spec: Spec, base: Path) -> Spec:
 
 
 def _given(spec: Spec) -> dict[tuple[str, ...], str]:
-    found = {}
+    found: dict[tuple[str, ...], str] = {}
     for field in _FIELDS:
         value: Any = spec
         for name in field:

@@ -7,10 +7,11 @@ from pydantic import ValidationError
 from quantcal_api import locations
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_worker.digests import digest
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import OVERWRITE_ADVICE, Claim, Destination
 from quantcal_worker.output.work import Work
-from quantcal_worker.planning.plan import Plan, Unit, digest, request_digest
+from quantcal_worker.planning.plan import Plan, Unit, request_digest
 from quantcal_worker.statistics import names
 from quantcal_worker.statistics.ranges import folder_digest
 from quantcal_worker.storage import Folder

@@ -1,7 +1,5 @@
 """The plan: all that `prepare` decides, so that later stages decide nothing."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +8,7 @@ from pydantic import Field
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.spec import Spec
+from quantcal_worker.digests import digest
 
 Device = Literal["cuda", "cpu"]
 
@@ -81,7 +80,7 @@ class Baseline(ApiModel):
     """All that changes what the source predicts. Any checkpoint of it can be held against that."""
 
     method: int
-    """Raised when what is stored of the predictions changes."""
+    """Raised when a version measures or stores something else, so that it measures again."""
     version: str
     device: Device
     dtype: str
@@ -138,16 +137,6 @@ class Plan(ApiModel):
             units=len(self.units),
             model_bytes=self.model_bytes,
         )
-
-
-def digest(*parts: object) -> str:
-    """Equal for equal JSON values. A model counts with the fields that differ from the defaults,
-    so that a field added in a later version leaves stored digests alone."""
-
-    def plain(model: ApiModel) -> dict[str, Any]:
-        return model.model_dump(mode="json", exclude_defaults=True)
-
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()
 
 
 def request_digest(spec: Spec) -> str:

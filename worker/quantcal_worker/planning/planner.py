@@ -5,38 +5,29 @@ from quantcal_api.spec import KvCalibration, Spec
 from quantcal_worker.checkpoint.methods import refinements_of
 from quantcal_worker.dataset.samples import read_samples
 from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.digests import digest
 from quantcal_worker.engine import preflight
-from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.errors import StageError
+from quantcal_worker.planning.identity import model_identity, sign
 from quantcal_worker.planning.limits import (
     check_source_type,
     check_tensor_parallel,
     resolve_max_length,
 )
 from quantcal_worker.planning.mtp import calibrates_mtp
-from quantcal_worker.planning.plan import (
-    Coverage,
-    Device,
-    EngineSettings,
-    Plan,
-    digest,
-    request_digest,
-)
-from quantcal_worker.planning.signature import sign
+from quantcal_worker.planning.plan import Coverage, Device, EngineSettings, Plan, request_digest
 from quantcal_worker.planning.units import cut_into_units, with_moments
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.versions import version
 
 
 def make_plan(
-    spec: Spec, source: SourceModel, device: Device, needed_sites: list[str]
+    spec: Spec, source: SourceModel, device: Device, coverage: Coverage, needed_sites: list[str]
 ) -> tuple[Plan, list[TokenIds]]:
     assert spec.dataset, "the spec requires one unless there is calibration.from"
-    check_model(spec, source, device)
     length = resolve_max_length(source.config, spec.dataset.max_length)
     samples, skipped = read_samples(spec, source, spec.dataset, length)
-    engine = _engine_settings(spec, source, device)
-    preflight.check_arguments(engine.args, "engine.args")
+    engine = _engine_settings(spec, coverage, device)
     lengths = [len(sample) for sample in samples]
     searched = _searched_samples(spec.calibration.kv_cache, len(samples))
     units = cut_into_units(lengths, engine.max_batched_tokens, searched)
@@ -50,37 +41,18 @@ def make_plan(
         commit=source.origin.commit,
         model_identity=identity,
         model_signature=None if engine.dummy_weights else sign(source),
-        model_bytes=model_bytes(source),
+        model_bytes=source.size_bytes,
         engine_settings=engine,
         units=units,
         skipped_rows=len(skipped),
         needed_sites=needed_sites,
-        coverage=planned_coverage(spec, source),
+        coverage=coverage,
     )
     return plan, samples
 
 
 def planned_coverage(spec: Spec, source: SourceModel) -> Coverage:
     return Coverage(spec.calibration.kv_cache.granularity, calibrates_mtp(spec, source))
-
-
-def model_bytes(source: SourceModel) -> int:
-    return sum(file.size for file in (source.weight_files | source.side_files).values())
-
-
-def model_identity(source: SourceModel) -> str:
-    """Weights count by size and version: hashing hundreds of gigabytes would take too long."""
-    code = {name: file for name, file in source.side_files.items() if name.endswith(".py")}
-    files = {name: (file.size, file.version) for name, file in (source.weight_files | code).items()}
-    return digest(source.config.document, files)
-
-
-def open_planned_source(spec: Spec, plan: Plan) -> SourceModel:
-    """The model as a later stage finds it, which must be as `prepare` found it."""
-    source = SourceModel(spec.model.changed(revision=plan.commit), spec.storage)
-    if model_identity(source) != plan.model_identity:
-        raise StageError(Cause.INVALID_MODEL, f"{source.uri} has changed since the job was planned")
-    return source
 
 
 def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
@@ -100,7 +72,7 @@ def _searched_samples(kv_cache: KvCalibration, available: int) -> int:
     return (kv_cache.search.samples or available) if kv_cache.search else 0
 
 
-def _engine_settings(spec: Spec, source: SourceModel, device: Device) -> EngineSettings:
+def _engine_settings(spec: Spec, coverage: Coverage, device: Device) -> EngineSettings:
     engine = spec.engine
     return EngineSettings(
         version=version("vllm"),
@@ -109,9 +81,9 @@ def _engine_settings(spec: Spec, source: SourceModel, device: Device) -> EngineS
         tensor_parallel=spec.parallelism.tensor_parallel,
         max_batched_tokens=engine.max_batched_tokens,
         dummy_weights=engine.dummy_weights,
-        observe_kv=spec.calibration.kv_cache.granularity != "none",
+        observe_kv=coverage.kv_granularity != "none",
         observe_channels=spec.calibration.collect == "all"
         or bool(spec.quantization and refinements_of(spec.quantization)),
-        mtp=calibrates_mtp(spec, source),
-        args=check_user_arguments(engine.args, "engine.args"),
+        mtp=coverage.mtp,
+        args=preflight.checked_arguments(engine.args, "engine.args"),
     )

@@ -7,12 +7,12 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Calibration, Quantization, Spec
 from quantcal_worker import progress
 from quantcal_worker.checkpoint.methods import refinements_of
+from quantcal_worker.digests import digest
 from quantcal_worker.errors import StageError, some
 from quantcal_worker.planning.fit import misfit
+from quantcal_worker.planning.identity import model_identity, sign
 from quantcal_worker.planning.limits import check_source_type
-from quantcal_worker.planning.plan import Coverage, Plan, digest, request_digest
-from quantcal_worker.planning.planner import model_bytes, model_identity
-from quantcal_worker.planning.signature import sign
+from quantcal_worker.planning.plan import Coverage, Plan, request_digest
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges, folder_digest
@@ -75,7 +75,7 @@ class Reuse:
             request=request_digest(self.spec),
             commit=self.source.origin.commit,
             model_identity=identity,
-            model_bytes=model_bytes(self.source),
+            model_bytes=self.source.size_bytes,
             needed_sites=needed_sites,
             coverage=self.coverage,
             reused=self.digest,

@@ -4,14 +4,13 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.dataset.tokens import token_digest
-from quantcal_worker.engine import preflight
-from quantcal_worker.engine.user_arguments import check_user_arguments
+from quantcal_worker.engine.preflight import checked_arguments
 from quantcal_worker.errors import StageError
 from quantcal_worker.planning.held_out import HeldOutRows
 from quantcal_worker.planning.limits import resolve_max_length, split_problem
 from quantcal_worker.planning.mtp import calibrates_mtp
 from quantcal_worker.planning.plan import Baseline, Device, VerificationPlan
-from quantcal_worker.planning.planner import check_model, resolve_dtype
+from quantcal_worker.planning.planner import resolve_dtype
 from quantcal_worker.verification.emulation import why_emulated
 from quantcal_worker.versions import version
 
@@ -22,14 +21,9 @@ def plan_verification(
     spec: Spec, blueprint: Blueprint, device: Device, rows: HeldOutRows
 ) -> VerificationPlan:
     source = blueprint.source
-    check_model(spec, source, device)
     if serving := spec.verification.serving:
         field = "verification.serving: inputLength + outputLength ="
         resolve_max_length(source.config, serving.input_length + serving.output_length, field)
-    arguments = {"engine.args": spec.engine.args, "verification.args": spec.verification.args}
-    for field, given in arguments.items():
-        arguments[field] = check_user_arguments(given, field)
-        preflight.check_arguments(arguments[field], field)
     baseline = Baseline(
         method=1,
         version=version("vllm"),
@@ -37,19 +31,17 @@ def plan_verification(
         dtype=resolve_dtype(spec, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
         draft=calibrates_mtp(spec, source),
-        args=arguments["engine.args"],
+        args=checked_arguments(spec.engine.args, "engine.args"),
         rows=rows.origin,
         lengths=[len(sample) for sample in rows.samples],
         tokens=token_digest(rows.samples),
     )
-    drafts = source.config.draft_prefixes()
-    has_draft = any(group.name.startswith(drafts) for group in blueprint.selection.groups)
     return VerificationPlan(
         baseline=baseline,
         tensor_parallel=serving_size(spec, blueprint),
-        args=arguments["verification.args"],
+        args=checked_arguments(spec.verification.args, "verification.args"),
         emulated=why_emulated(blueprint, device),
-        notes=rows.notes + [_UNMEASURED_DRAFT] * (has_draft and not baseline.draft),
+        notes=rows.notes + [_UNMEASURED_DRAFT] * (blueprint.quantizes_draft and not baseline.draft),
     )
 
 

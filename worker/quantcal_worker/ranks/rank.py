@@ -9,8 +9,8 @@ from quantcal_api.spec import Spec
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.identity import open_planned_source
 from quantcal_worker.planning.plan import Plan, Unit
-from quantcal_worker.planning.planner import open_planned_source
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.checks import check_sites, check_unit
 from quantcal_worker.statistics.observation import Statistics, merge

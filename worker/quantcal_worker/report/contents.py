@@ -8,6 +8,7 @@ from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Accuracy, Failure
 from quantcal_worker.planning.plan import RowOrigin
 from quantcal_worker.report.calibration import CalibrationFigures
+from quantcal_worker.verification.speed import ServingFigures
 
 
 class StageUsage(ApiModel):
@@ -55,32 +56,6 @@ class BlockLoss(ApiModel):
     """A layer's attention or MLP, such as model.layers.3.mlp."""
     share: float
     """Its part of all blocks' errors. Each is measured on the source's own input to it."""
-
-
-class Latency(ApiModel):
-    """In milliseconds."""
-
-    mean: float
-    median: float
-    p95: float
-    p99: float
-
-
-class Speed(ApiModel):
-    requests_per_second: float
-    output_tokens_per_second: float
-    total_tokens_per_second: float
-    time_to_first_token: Latency
-    time_per_output_token: Latency
-
-
-class ServingFigures(ApiModel):
-    requests: int
-    concurrency: int
-    input_length: int
-    output_length: int
-    source: Speed
-    checkpoint: Speed
 
 
 class Advice(ApiModel):

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Iterator
 
-from quantcal_worker.report.contents import Report, Speed
+from quantcal_worker.report.contents import Report
 from quantcal_worker.report.formats import size
+from quantcal_worker.verification.speed import Speed
 
 
 def summarize(report: Report, page_uri: str) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 from quantcal_worker.source.families import family_of
 
+CONFIG = "config.json"
+
 
 @dataclass(frozen=True)
 class ModelConfig:

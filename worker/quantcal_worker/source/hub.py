@@ -17,12 +17,11 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model, Storage
 from quantcal_worker import progress
 from quantcal_worker.errors import StageError
+from quantcal_worker.source.config import CONFIG
 from quantcal_worker.source.hub_cache import HubCache, is_commit
 from quantcal_worker.source.hub_client import HubClient, HubUnavailableError
 from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE
 from quantcal_worker.storage import File, Folder, cache_root
-
-_CONFIG = "config.json"
 
 
 class HubOrigin:
@@ -73,10 +72,10 @@ class HubOrigin:
             if not is_offline_mode() and not is_commit(revision):
                 progress.warn(f"the Hub cannot be reached, so {revision} is the cache's {commit}")
             return commit, self._cache.listing(commit) or held
-        if _CONFIG in sizes and not is_commit(revision):
+        if CONFIG in sizes and not is_commit(revision):
             # A branch must lead to a snapshot. If this fails, so will the read, and say why.
             with suppress(StageError):
-                self._hub.download(commit, _CONFIG, self._cache.root)
+                self._hub.download(commit, CONFIG, self._cache.root)
                 self._cache.record_revision(revision, commit)
         return commit, sizes
 

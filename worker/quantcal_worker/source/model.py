@@ -1,7 +1,6 @@
 """A source model: which of its files are weights, and what is in them."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,14 +10,13 @@ from quantcal_api.spec import Model, Storage
 from quantcal_worker.errors import StageError
 from quantcal_worker.source import other_forms
 from quantcal_worker.source.completeness import defect
-from quantcal_worker.source.config import ModelConfig
+from quantcal_worker.source.config import CONFIG, ModelConfig
 from quantcal_worker.source.config_types import wrong_types
 from quantcal_worker.source.hub import HubOrigin
-from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE, FolderOrigin, Origin
-from quantcal_worker.source.tensors import StoredTensor, read_header
+from quantcal_worker.source.origin import FolderOrigin, Origin
+from quantcal_worker.source.tensors import StoredTensor, read_headers
 from quantcal_worker.storage import File, Folder, cache_root, claim_path
 
-CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 
 _TOKENIZER_FILES = ("tokenizer", "vocab", "spiece", "tiktoken")
@@ -83,22 +81,21 @@ class SourceModel:
         }
 
     @property
+    def size_bytes(self) -> int:
+        return sum(file.size for file in (self.weight_files | self.side_files).values())
+
+    @property
     def has_tokenizer(self) -> bool:
         return any(name.startswith(_TOKENIZER_FILES) for name in self.side_files)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        def header(name: str) -> dict[str, StoredTensor]:
-            try:
-                return read_header(self.origin.read, name, self.weight_files[name].size)
-            except ValueError as error:
-                raise StageError(Cause.INVALID_MODEL, f"{self.uri}/{name} {error}") from error
-
-        if not self.weight_files:
+        if not (sizes := {name: file.size for name, file in self.weight_files.items()}):
             raise self._lacking(f"{self.uri} has no .safetensors weights", self._advice())
-        with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
-            headers = list(pool.map(header, self.weight_files))
-        tensors = {name: tensor for found in headers for name, tensor in found.items()}
+        try:
+            tensors = read_headers(self.origin.read, sizes)
+        except ValueError as error:
+            raise StageError(Cause.INVALID_MODEL, f"{self.uri}/{error}") from error
         if problem := defect(self.config, tensors, self._index):
             raise StageError(Cause.INVALID_MODEL, f"{self.uri} {problem}")
         return tensors

@@ -4,8 +4,11 @@ It also makes a header alone, for files that are streamed or must not be copied.
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+
+from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE
 
 ReadRange = Callable[[str, int, int], memoryview]
 
@@ -54,6 +57,19 @@ def read_header(read: ReadRange, file: str, size: int) -> dict[str, StoredTensor
     if needed != size:
         raise ValueError(f"has {size:,} bytes, but its header describes {needed:,}")
     return tensors
+
+
+def read_headers(read: ReadRange, sizes: Mapping[str, int]) -> dict[str, StoredTensor]:
+    """Of several files. Raises ValueError with words that begin with a file's name."""
+
+    def header(file: str) -> dict[str, StoredTensor]:
+        try:
+            return read_header(read, file, sizes[file])
+        except ValueError as error:
+            raise ValueError(f"{file} {error}") from error
+
+    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+        return {name: tensor for found in pool.map(header, sizes) for name, tensor in found.items()}
 
 
 def _is_sound(tensor: StoredTensor, data_start: int) -> bool:

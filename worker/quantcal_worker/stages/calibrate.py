@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
 from quantcal_worker import progress
-from quantcal_worker.engine.environment import check_gpus_here
+from quantcal_worker.engine.devices import check_gpus_here
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan, Unit
 from quantcal_worker.progress_server import serve_progress

@@ -3,7 +3,7 @@
 from quantcal_api.shape import stages_of
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
-from quantcal_worker.engine.environment import check_gpus_here, gpu_memory_here, resolve_device
+from quantcal_worker.engine.devices import check_gpus_here, gpu_memory_here, resolve_device
 from quantcal_worker.stages.calibrate import calibrate
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare

@@ -10,13 +10,14 @@ from quantcal_worker.checkpoint.notes import notes_on
 from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.engine import environment
+from quantcal_worker.engine.devices import resolve_device
 from quantcal_worker.output.destination import Claim, Destination
 from quantcal_worker.output.workspace import REPORTS, Workspace
 from quantcal_worker.planning import memory
 from quantcal_worker.planning.held_out import choose_rows
 from quantcal_worker.planning.limits import check_kv_scales
 from quantcal_worker.planning.plan import Coverage, Plan
-from quantcal_worker.planning.planner import make_plan, planned_coverage
+from quantcal_worker.planning.planner import check_model, make_plan, planned_coverage
 from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.verification import plan_verification
 from quantcal_worker.source.model import SourceModel
@@ -32,7 +33,17 @@ class CheckedJob:
     held_out: list[TokenIds]
     source: SourceModel
     blueprint: Blueprint | None
-    claims: list[tuple[Destination, Claim]]
+    workspace: Workspace
+
+    @property
+    def model(self) -> ModelFolder | None:
+        return ModelFolder.of(self.blueprint, self.workspace, self.plan) if self.blueprint else None
+
+    @property
+    def claims(self) -> list[tuple[Destination, Claim]]:
+        workspace, plan = self.workspace, self.plan
+        claims = [] if plan.reused else [(workspace.calibration, workspace.calibration_claim(plan))]
+        return claims + ([(model.destination, model.claim)] if (model := self.model) else [])
 
 
 def check(spec: Spec, *, here: bool = False) -> CheckedJob:
@@ -44,18 +55,20 @@ def check(spec: Spec, *, here: bool = False) -> CheckedJob:
     if workspace.reused:
         workspace.check_outside(workspace.reused, "calibration.from, which is only read")
         reuse = Reuse.open(spec, source, workspace.reused)
-    blueprint = _draw(spec, source, reuse.coverage if reuse else planned_coverage(spec, source))
+    coverage = reuse.coverage if reuse else planned_coverage(spec, source)
+    blueprint = _draw(spec, source, coverage)
     needed_sites = blueprint.needed_sites if blueprint else []
-    device = environment.resolve_device(spec.engine.device)
+    device = resolve_device(spec.engine.device)
     if not reuse or spec.verifies:
-        environment.configure(device)  # Checking engine.args may import vLLM.
+        environment.configure(device)  # These checks may import vLLM.
+        check_model(spec, source, device)
 
     samples: list[TokenIds] = []
     held_out: list[TokenIds] = []
     if reuse and spec.quantization:
         plan = reuse.plan(spec.quantization, needed_sites)
     else:
-        plan, samples = make_plan(spec, source, device, needed_sites)
+        plan, samples = make_plan(spec, source, device, coverage, needed_sites)
     if blueprint and spec.verifies:
         rows = choose_rows(spec, source, samples, reuse.samples if reuse else 0)
         verification = plan_verification(spec, blueprint, device, rows)
@@ -66,19 +79,12 @@ def check(spec: Spec, *, here: bool = False) -> CheckedJob:
         memory.check_host(spec, plan, memory.footprints(spec, plan, source, blueprint, "cpu"))
     elif spec.engine.device != "cpu":
         memory.check_gpus(spec, memory.footprints(spec, plan, source, blueprint, "cuda"))
-    return CheckedJob(plan, samples, held_out, source, blueprint, _claims(spec, plan, blueprint))
-
-
-def _claims(spec: Spec, plan: Plan, blueprint: Blueprint | None) -> list[tuple[Destination, Claim]]:
-    workspace = Workspace(spec)
-    claims = [] if plan.reused else [(workspace.calibration, workspace.calibration_claim(plan))]
-    if blueprint:
-        claims.append((workspace.model, blueprint.claim(plan.fingerprint)))
+    job = CheckedJob(plan, samples, held_out, source, blueprint, workspace)
     if not spec.output.overwrite:
-        for destination, claim in claims:
+        for destination, claim in job.claims:
             destination.check_free(claim)
         workspace.check_no_other_report()
-    return claims
+    return job
 
 
 def _draw(spec: Spec, source: SourceModel, coverage: Coverage) -> Blueprint | None:
@@ -98,7 +104,7 @@ def prepare(spec: Spec, *, here: bool = False) -> CheckedJob:
     if job.source.shared_cache:
         progress.say(f"Filling the model cache with {job.plan.model_bytes / 1e9:.1f} GB")
         job.source.fetch(weights=not spec.engine.dummy_weights)
-    workspace = Workspace(spec)
+    workspace = job.workspace
     if not all(claim.is_same_run(destination.holder()) for destination, claim in job.claims):
         workspace.root.delete(REPORTS)  # It would speak for results that are not its own.
     for destination, claim in job.claims:
@@ -117,13 +123,9 @@ def prepare(spec: Spec, *, here: bool = False) -> CheckedJob:
 
 
 def summarize(spec: Spec, job: CheckedJob) -> PlanSummary:
-    plan, blueprint, workspace = job.plan, job.blueprint, Workspace(spec)
-    measured = False
-    if blueprint and plan.verification:
-        model = ModelFolder(blueprint, workspace.model, blueprint.claim(plan.fingerprint))
-        measured = not needs_engines(spec, plan, model)
+    plan, model = job.plan, job.model
     return plan.summary.changed(
-        calibrated=not workspace.uncalibrated(plan),
-        checkpoint_bytes=blueprint and blueprint.size_bytes,
-        measured=measured,
+        calibrated=not job.workspace.uncalibrated(plan),
+        checkpoint_bytes=model and model.blueprint.size_bytes,
+        measured=bool(model and plan.verification and not needs_engines(spec, plan, model)),
     )

@@ -16,8 +16,8 @@ from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.checkpoint.writer import Writer
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.planning.identity import open_planned_source
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.planning.planner import open_planned_source
 from quantcal_worker.report.assemble import assemble
 from quantcal_worker.report.files import write_report
 from quantcal_worker.statistics.channel_file import ChannelFile

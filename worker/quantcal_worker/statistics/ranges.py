@@ -1,8 +1,6 @@
 """Reads the JSON artifacts back from a folder that we or AngelSlim wrote."""
 
-import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeVar
 
@@ -10,9 +8,10 @@ from pydantic import BaseModel, Field, StrictFloat, TypeAdapter, ValidationError
 
 from quantcal_api.explaining import explain
 from quantcal_api.outcome import Cause
+from quantcal_worker.digests import digest, digest_of_bytes
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.destination import claim_file
-from quantcal_worker.planning.plan import Coverage, digest
+from quantcal_worker.planning.plan import Coverage
 from quantcal_worker.statistics import names
 from quantcal_worker.statistics.gaps import Peaks, fill_gaps, peak
 from quantcal_worker.statistics.manifest import Manifest
@@ -99,7 +98,7 @@ def folder_digest(folder: Folder) -> str:
     """Changes with any statistic, since a manifest holds the other files' hashes."""
     present = folder.files()
     files = [names.MANIFEST] if names.MANIFEST in present else [*names.RANGES, *_TUNED]
-    return digest({file: _sha256(folder.stream(file)) for file in files if file in present})
+    return digest({file: digest_of_bytes(folder.stream(file)) for file in files if file in present})
 
 
 def _checked_manifest(folder: Folder) -> Manifest | None:
@@ -118,7 +117,7 @@ def _checked_manifest(folder: Folder) -> Manifest | None:
             Cause.INVALID_SPEC, f"{folder.uri}/{names.MANIFEST} is damaged or from a newer quantcal"
         ) from error
     for file, expected in manifest.files.items():
-        if file not in present or _sha256(folder.stream(file)) != expected:
+        if file not in present or digest_of_bytes(folder.stream(file)) != expected:
             raise StageError(
                 Cause.COUNT_MISMATCH,
                 f"{folder.uri}/{file} is missing or was edited: delete {names.MANIFEST} "
@@ -139,10 +138,3 @@ def _read(folder: Folder, file: str, form: TypeAdapter[dict[str, Value]]) -> dic
 
 def _malformed(folder: Folder, file: str, problem: str) -> StageError:
     return StageError(Cause.INVALID_SPEC, f"{folder.uri}/{file}: {problem}")
-
-
-def _sha256(chunks: Iterable[bytes]) -> str:
-    total = hashlib.sha256()
-    for chunk in chunks:
-        total.update(chunk)
-    return total.hexdigest()

@@ -7,7 +7,8 @@ from quantcal_worker.checkpoint import accounting
 from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.errors import StageError, some
-from quantcal_worker.source.model import CONFIG, INDEX
+from quantcal_worker.source.config import CONFIG
+from quantcal_worker.source.model import INDEX
 from quantcal_worker.storage import Folder
 from quantcal_worker.verification import scales
 from quantcal_worker.verification.scales import BySite
@@ -25,7 +26,7 @@ def audit(model: ModelFolder, statistics: Scales) -> BySite:
             "it, or set output.overwrite",
         )
     try:
-        written, listed = accounting.read_headers(blueprint, folder), _listed(folder)
+        written, listed = accounting.written_tensors(blueprint, folder), _listed(folder)
     except ValueError as error:
         raise StageError(Cause.TENSOR_MISSING, f"{error}: {_ADVICE}") from error
     expected = scales.expected(blueprint, statistics)

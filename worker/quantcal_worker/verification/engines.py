@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from quantcal_api.status import Stage
 from quantcal_worker import progress
-from quantcal_worker.engine.environment import check_gpus_here
+from quantcal_worker.engine.devices import check_gpus_here
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.ranks.cluster import joined_cluster
 from quantcal_worker.verification.measurer import Measurer

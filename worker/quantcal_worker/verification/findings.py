@@ -13,11 +13,11 @@ from quantcal_worker.engine.failures import LoadError, NoKernelError
 from quantcal_worker.errors import StageError
 from quantcal_worker.output.workspace import Workspace
 from quantcal_worker.planning.plan import Plan
-from quantcal_worker.report.contents import ServingFigures
 from quantcal_worker.verification import staging
 from quantcal_worker.verification.audit import audit
 from quantcal_worker.verification.gate import judge
 from quantcal_worker.verification.records import Measurement, Records
+from quantcal_worker.verification.speed import ServingFigures
 from quantcal_worker.verification.task import Task
 
 Run = Callable[[Task], None]

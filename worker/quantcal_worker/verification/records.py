@@ -12,11 +12,12 @@ from quantcal_api.outcome import Accuracy, Failure
 from quantcal_api.spec import Serving, Spec
 from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.digests import digest
 from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.plan import Plan, digest
-from quantcal_worker.report.contents import Speed
+from quantcal_worker.planning.plan import Plan
 from quantcal_worker.source.model import INDEX
 from quantcal_worker.storage import Folder
+from quantcal_worker.verification.speed import Speed
 
 Subject = Literal["source", "checkpoint"]
 

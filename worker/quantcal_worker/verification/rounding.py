@@ -11,7 +11,6 @@ from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.methods import BLOCK, Number
 from quantcal_worker.checkpoint.numerics.scaling import nearest
 from quantcal_worker.collect.heads import heads_on_rank
-from quantcal_worker.statistics.names import cache_key
 
 
 class Rounding(BaseModel):
@@ -53,12 +52,11 @@ def roundings(blueprint: Blueprint, stored: Mapping[str, list[float]]) -> Roundi
             rules[site] = Rounding(
                 number=inputs.number.name, scales=stored.get(site, []), width=width
             )
-    blocks = (
-        modules.attention_of(name.removesuffix(".weight")) for name in blueprint.inventory.tensors
-    )
     # With both sides dynamic, no block has a scale to be known by.
-    for attention in dict(blueprint.caches) or filter(None, blocks):
+    for attention in dict(blueprint.caches) or modules.attention_blocks(
+        blueprint.inventory.tensors
+    ):
         for side in blueprint.kv_forms:
-            site = cache_key(f"{attention}.attn", side)
+            site = modules.cache_site(attention, side)
             rules[site] = Rounding(number=Number.FP8.name, scales=stored.get(site, []))
     return Roundings(rules)

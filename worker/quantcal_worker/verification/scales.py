@@ -16,7 +16,6 @@ from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.collect.heads import heads_on_rank
 from quantcal_worker.errors import StageError, some
 from quantcal_worker.source.tensors import StoredTensor
-from quantcal_worker.statistics.names import cache_key
 from quantcal_worker.storage import Folder
 
 BySite = dict[str, list[float]]
@@ -35,8 +34,7 @@ class Expected(NamedTuple):
 
 def expected(blueprint: Blueprint, statistics: Scales) -> dict[str, Expected]:
     """By the name of the tensor."""
-    folds = (fold for shard in blueprint.shards for each in shard.sections for fold in each.folds)
-    smoothed = {module for fold in folds for module in fold.modules}
+    smoothed = {module for fold in blueprint.folds for module in fold.modules}
     scales = {}
     for group in blueprint.selection.groups:
         if not (group.method.inputs and group.method.is_static):
@@ -48,7 +46,7 @@ def expected(blueprint: Blueprint, statistics: Scales) -> dict[str, Expected]:
             scales[f"{member}.input_scale"] = Expected(modules.site_of(group.name), values)
     written = blueprint.kv_scales(statistics).items()
     for (attention, side), (name, scale) in zip(blueprint.caches, written, strict=True):
-        scales[name] = Expected(cache_key(f"{attention}.attn", side), scale.flatten().tolist())
+        scales[name] = Expected(modules.cache_site(attention, side), scale.flatten().tolist())
     return scales
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantcal_api.base import ApiModel
 from quantcal_api.spec import Serving
 from quantcal_worker.packing import spans
-from quantcal_worker.report.contents import Latency, Speed
 
 
 class Request(NamedTuple):
@@ -23,6 +23,32 @@ class Wave(NamedTuple):
 
     seconds: float
     requests: list[Request]
+
+
+class Latency(ApiModel):
+    """In milliseconds."""
+
+    mean: float
+    median: float
+    p95: float
+    p99: float
+
+
+class Speed(ApiModel):
+    requests_per_second: float
+    output_tokens_per_second: float
+    total_tokens_per_second: float
+    time_to_first_token: Latency
+    time_per_output_token: Latency
+
+
+class ServingFigures(ApiModel):
+    requests: int
+    concurrency: int
+    input_length: int
+    output_length: int
+    source: Speed
+    checkpoint: Speed
 
 
 def prompts(serving: Serving, rows: Sequence[list[int]]) -> Iterator[list[list[int]]]:

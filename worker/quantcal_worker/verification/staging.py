@@ -8,7 +8,7 @@ from pathlib import Path
 from quantcal_worker import disk
 from quantcal_worker.checkpoint.formats.base import Document
 from quantcal_worker.checkpoint.publishing import ModelFolder, as_json
-from quantcal_worker.source.model import CONFIG
+from quantcal_worker.source.config import CONFIG
 from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE
 from quantcal_worker.storage import cache_root
 

@@ -9,9 +9,9 @@ from quantcal_worker.checkpoint.blueprint import Blueprint
 from quantcal_worker.checkpoint.publishing import ModelFolder
 from quantcal_worker.engine import arguments
 from quantcal_worker.engine.arguments import Arguments, Load
+from quantcal_worker.planning.identity import open_planned_source
 from quantcal_worker.planning.plan import Plan, VerificationPlan
-from quantcal_worker.planning.planner import open_planned_source
-from quantcal_worker.source.model import CONFIG
+from quantcal_worker.source.config import CONFIG
 from quantcal_worker.verification import staging
 from quantcal_worker.verification.records import Records, Subject
 from quantcal_worker.verification.scales import BySite

@@ -1,17 +1,39 @@
-"""Tells a copy of a model from another model, wherever each is kept, by reading little."""
+"""Tells one model from another by reading little.
+
+Its identity belongs to these very files. Its signature is shared by a copy, wherever that is kept.
+"""
 
 import hashlib
 import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from quantcal_worker.planning.plan import Signature, digest
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import Spec
+from quantcal_worker.digests import digest
+from quantcal_worker.errors import StageError
+from quantcal_worker.planning.plan import Plan, Signature
 from quantcal_worker.source.model import SourceModel
 from quantcal_worker.source.origin import DOWNLOADS_AT_ONCE
 
 # Manifests hold the results, so other values would refuse every stored calibration.
 _TENSORS_OF_A_KIND = 6
 _BYTES_OF_A_TENSOR = 4096
+
+
+def model_identity(source: SourceModel) -> str:
+    """Weights count by size and version: hashing hundreds of gigabytes would take too long."""
+    code = {name: file for name, file in source.side_files.items() if name.endswith(".py")}
+    files = {name: (file.size, file.version) for name, file in (source.weight_files | code).items()}
+    return digest(source.config.document, files)
+
+
+def open_planned_source(spec: Spec, plan: Plan) -> SourceModel:
+    """The model as a later stage finds it, which must be as `prepare` found it."""
+    source = SourceModel(spec.model.changed(revision=plan.commit), spec.storage)
+    if model_identity(source) != plan.model_identity:
+        raise StageError(Cause.INVALID_MODEL, f"{source.uri} has changed since the job was planned")
+    return source
 
 
 def sign(source: SourceModel) -> Signature:
