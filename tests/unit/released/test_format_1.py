@@ -1,0 +1,52 @@
+"""What version 0.1.0 stored must open in every later version. Never regenerate `format-1`.
+
+Its results are those of a real run of its job.yaml, on dummy weights.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from quantcal_api.spec import Storage
+from quantcal_worker.checkpoint.scales import Scales
+from quantcal_worker.report.contents import Report
+from quantcal_worker.stages.merge import merge
+from quantcal_worker.storage import Folder
+from tests.support.channels import stored_profiles
+from tests.support.jobs import artifact, load_spec, report_in
+
+STORED = Path(__file__).with_name("format-1")
+RESULTS = STORED / "results"
+
+
+def test_its_plan_is_found_and_its_partial_results_merge_to_its_artifacts(tmp_path, monkeypatch):
+    copy = shutil.copytree(STORED, tmp_path / STORED.name) / "results"
+    for file in [copy / "report.json", *copy.glob("calibration/[!.]*")]:
+        file.unlink()
+    monkeypatch.setenv("QUANTCAL_CLAIMS_DIR", str(tmp_path))
+
+    merge(load_spec(STORED / "job.yaml"))
+
+    manifest = artifact(RESULTS, "manifest.json")
+    assert artifact(copy, "manifest.json")["tokenCounts"] == manifest["tokenCounts"]
+    for name in manifest["files"].keys() - {"statistics.safetensors"}:
+        assert artifact(copy, name) == artifact(RESULTS, name), name
+
+
+def test_its_artifacts_give_the_quantizer_their_ranges_and_channels():
+    site = "model.layers.0.self_attn.qkv_proj"
+    bounds = artifact(RESULTS, "activation_stats.json")[site]
+    peak = max(-bounds["min"], bounds["max"])
+
+    scales = Scales.load(Folder.open(str(RESULTS / "calibration"), Storage()))
+
+    assert scales.input_peak(site) == peak > 0
+    assert stored_profiles(RESULTS)[site].peaks.max() == pytest.approx(peak)
+
+
+def test_its_report_opens_whole():
+    stored = report_in(RESULTS)
+
+    assert json.loads(Report.model_validate(stored).model_dump_json(exclude_unset=True)) == stored
