@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ from quantcal_worker.dataset import limits
 
 _LONGEST_REPR = 2**20
 """Python's parser takes hundreds of bytes for each that it reads."""
+_NUMPY_PRINT = re.compile(r"\A\[\s*\d+\s+\d|\}\s+\{'|': array\(\[")
 
 
 def structure(value: object, name: str) -> Any:
@@ -39,4 +41,9 @@ def _parsed(text: str, name: str) -> object:
             failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
             with suppress(*failures), warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(text)
+        if _NUMPY_PRINT.search(text):
+            raise ValueError(
+                f"`{name}` holds an array as NumPy prints it, which may leave out values: save "
+                "the table as Parquet or JSON Lines"
+            ) from error
         raise ValueError(f"`{name}` holds text that is not valid JSON ({error})") from error

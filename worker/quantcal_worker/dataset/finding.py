@@ -1,11 +1,15 @@
 """The files that a dataset's URI names, in the order in which they are read."""
 
+from collections.abc import Collection
+
 from quantcal_api.spec import Dataset, Storage
 from quantcal_worker.dataset import limits
+from quantcal_worker.dataset.containers import PACKED
 from quantcal_worker.dataset.files import DataFile, StorageTree, Tree
 from quantcal_worker.dataset.hub import HubTree
-from quantcal_worker.dataset.patterns import data_files, matching, split_glob
+from quantcal_worker.dataset.patterns import data_files, matching, split_glob, visible
 from quantcal_worker.dataset.splits import train_split
+from quantcal_worker.storage import address
 
 
 def find_files(dataset: Dataset, storage: Storage) -> list[DataFile]:
@@ -13,28 +17,46 @@ def find_files(dataset: Dataset, storage: Storage) -> list[DataFile]:
     if file := tree.file(path):
         return [file]
 
-    # A folder may well be named `data [old]`.
-    folder, pattern = split_glob(path)
-    if (not pattern or "[" in pattern) and (files := _listed(dataset, tree, path, recursive=True)):
-        if isinstance(tree, HubTree) and not path:
-            names = train_split(dataset, files, tree.configs)
-        else:
-            names = data_files(dataset.uri, files, dataset.format)
-    elif pattern:
-        files = _listed(dataset, tree, folder, recursive="/" in pattern or pattern == "**")
+    # A folder may well be named `data [old]`, so brackets are first taken as they are.
+    for folder, pattern in dict.fromkeys([split_glob(path, "*?"), split_glob(path)]):
+        recursive = pattern in ("", "**") or "/" in pattern
+        if files := _listed(dataset, tree, folder, recursive=recursive):
+            break
+    if pattern:
         names = matching(pattern, files)
+    elif files and isinstance(tree, HubTree) and not path:
+        names = train_split(dataset, files, tree.configs)
     else:
-        names = []
+        names = data_files(dataset.uri, files, dataset.format)
     if not names:
-        advice = ": none there has a known extension, so name one, or set `format`"
-        raise limits.refusal(
-            f"no dataset file at {dataset.uri}{advice * bool(files and not pattern)}"
-        )
+        raise limits.refusal(f"no dataset file at {dataset.uri}{_why_none(files, pattern)}")
+    _check_no_copies(dataset.uri, names)
     return [files[name] for name in names]
 
 
 def _open(uri: str, storage: Storage) -> tuple[Tree, str]:
-    return HubTree.open(uri) if uri.startswith("hf://") else (StorageTree(storage), uri)
+    if uri.startswith("hf://"):
+        return HubTree.open(uri)
+    address.parse(uri)  # Its advice on a link needs the whole of it, and a tree opens the parent.
+    return StorageTree(storage), uri
+
+
+def _why_none(names: Collection[str], pattern: str) -> str:
+    if pattern.startswith(("_", ".", "~")) or (names and not (pattern or visible(names))):
+        return ": a name that begins with `.`, `_` or `~` is read only if it is given in full"
+    if pattern or not names:
+        return ""
+    if any(name.endswith(".arrow") for name in names):
+        return ": Arrow is not read, so save the dataset with `to_parquet`"
+    return ": none there has a known extension, so name one, or set `format`"
+
+
+def _check_no_copies(uri: str, names: list[str]) -> None:
+    unpacked = set(names)
+    for name in names:
+        stem, _, extension = name.rpartition(".")
+        if extension in PACKED and stem in unpacked:
+            raise limits.refusal(f"{uri} has both {stem} and {name}: choose with a glob")
 
 
 def _listed(dataset: Dataset, tree: Tree, folder: str, *, recursive: bool) -> dict[str, DataFile]:

@@ -1,12 +1,13 @@
 """What a row holds: ids, text or a chat. A form is one function and one line of `_FORMS`."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from quantcal_worker.dataset.cells import structure
-from quantcal_worker.dataset.messages import Message, read_messages, read_objects
+from quantcal_worker.dataset.messages import Message, read_messages, read_objects, text_of
 
 Fields = dict[str, Any]
 
@@ -20,8 +21,11 @@ class Chat:
 
 Content = list[int] | str | Chat
 
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-_LIKE_IDS = re.compile(r"\s*\[\s*\d+\s*,[\d\s,]+\]\s*")
+_SPEAKER, _CONTENT = (rf"""["']({keys})["']\s*:""" for keys in ("role|from", "content|value"))
+_LIKE_MESSAGES = re.compile(
+    rf"\s*\[\s*\{{(\s*({_SPEAKER}|{_CONTENT})|(?=.*?{_SPEAKER})(?=.*?{_CONTENT}))", re.DOTALL
+)
+_LIKE_IDS = re.compile(r"\s*\[\s*\d+[\s,][\d\s,]*(\.\.\.[\d\s,]*)?\]\s*")
 _NAMES_SHOWN = 12
 
 
@@ -48,19 +52,18 @@ def _conversation(fields: Fields, name: str) -> Content:
 
 
 def _alpaca(fields: Fields, instruction: str, answer: str) -> Content:
-    given = [name for name in (instruction, "input", "context") if fields.get(name, "") != ""]
-    request = "\n\n".join(_words(fields, name) for name in given)
-    messages = [_said("user", request), _said("assistant", _words(fields, answer))]
+    request = _paragraphs(fields, instruction, "input", "context")
+    messages = [_said("user", request), _said("assistant", _paragraphs(fields, answer))]
     return _chat(fields, _history(fields) + messages)
 
 
 def _pair(fields: Fields, request: str, answer: str) -> Content:
     messages = []
-    for name, role in ((request, "user"), (answer, "assistant")):
+    for role, name, *more in (("user", request, "context"), ("assistant", answer)):
         if _holds_messages(fields[name]):
             messages += read_messages(fields[name], name)
         else:
-            messages.append(_said(role, _words(fields, name)))
+            messages.append(_said(role, _paragraphs(fields, name, *more)))
     return _chat(fields, _history(fields) + messages)
 
 
@@ -89,6 +92,7 @@ _KNOWN = {name for names in _FORMS for name in names} | {"context", "history"}
 
 def content_of(row: Fields, column: str | None) -> Content:
     """Raises ValueError for a bad row."""
+    row = {name: None if _is_nan(value) else value for name, value in row.items()}
     fields = {plain(name): value for name, value in row.items() if value is not None}
     # Of `Text` and `text`, the one that is spelt as asked.
     fields |= {name: row[name] for name in fields if row.get(name) is not None}
@@ -134,6 +138,11 @@ def lack(names: Collection[str], column: str | None) -> str:
     )
 
 
+def _is_nan(value: object) -> bool:
+    """pandas writes it for an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _formless(row: Fields, column: str | None) -> ValueError:
     for name, value in row.items():
         if value is None and suffice([*(key for key in row if row[key] is not None), name], column):
@@ -161,9 +170,13 @@ def _holds_messages(value: object) -> bool:
     return isinstance(value, list) or bool(isinstance(value, str) and _LIKE_MESSAGES.match(value))
 
 
-def _words(fields: Fields, name: str) -> str:
+def _paragraphs(fields: Fields, *names: str) -> str:
     # An answer may be a number.
-    return str(fields[name]) if type(fields[name]) in (int, float) else _text(fields, name)
+    return "\n\n".join(
+        str(fields[name]) if type(fields[name]) in (int, float) else _text(fields, name)
+        for name in names
+        if fields.get(name, "") != ""
+    )
 
 
 def _said(role: str, content: str) -> Message:
@@ -183,9 +196,11 @@ def _history(fields: Fields) -> list[Message]:
 
 
 def _chat(fields: Fields, messages: list[Message]) -> Chat:
-    system = next((name for name in ("system_prompt", "system") if fields.get(name)), None)
+    if not any(each["content"].strip() or "tool_calls" in each for each in messages):
+        raise ValueError("the row is empty")
+    system = fields.get("system_prompt") or fields.get("system")
     if system and messages[0]["role"] != "system":
-        messages = [_said("system", _text(fields, system)), *messages]
+        messages = [_said("system", text_of(system, "the system prompt")), *messages]
 
     name = "apply_chat_template_kwargs"
     given = structure(fields.get(name) or {}, name)

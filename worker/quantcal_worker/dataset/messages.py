@@ -1,5 +1,6 @@
 """A conversation in any usual spelling, as the messages that chat templates take."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from quantcal_worker.dataset import limits
@@ -18,6 +19,8 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in (role, *names)}
 _SPEAKER, _CONTENT = ("role", "from"), ("content", "value")
+_TYPED = {key: key for key in (*_SPEAKER, *_CONTENT)}
+"""These keys may be typed in any case. Others go to the template as they are."""
 
 
 def read_messages(value: object, name: str) -> list[Message]:
@@ -27,10 +30,10 @@ def read_messages(value: object, name: str) -> list[Message]:
         raise ValueError(shape)
     if len(turns) > limits.MESSAGES:
         raise ValueError(f"`{name}` has more than {limits.MESSAGES:,} messages: split the row")
-    messages = []
+    messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message(_object(turn, name)))
+            messages += map(_message, _without_tool_parts(_object(turn, name)))
         except KeyError as error:
             raise ValueError(f"{shape}, and message {number} has no {error.args[0]}") from None
         except ValueError as error:
@@ -43,6 +46,16 @@ def read_objects(value: object, name: str) -> list[dict[str, Any]]:
     return [_object(each, name) for each in (found if isinstance(found, list) else [found])]
 
 
+def text_of(content: object, name: str = "the content") -> str:
+    match content:
+        case str():
+            return content
+        case list():
+            # As vLLM's server joins them.
+            return "\n".join(map(_part, content))
+    raise ValueError(f"{name} must be text, or a list of text parts")
+
+
 def _object(value: object, name: str) -> dict[str, Any]:
     found = structure(value, name) if isinstance(value, str) and value[:1] == "{" else value
     if not isinstance(found, dict):
@@ -50,7 +63,29 @@ def _object(value: object, name: str) -> dict[str, Any]:
     return {key: item for key, item in found.items() if item is not None}
 
 
+def _without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Anthropic's API has calls and their results among the parts of a message's content."""
+    parts = turn.get("content")
+    rest, calls = [], []
+    for part in parts if isinstance(parts, list) else ():
+        match part:
+            case {"type": "tool_use"}:
+                calls.append(part | {"arguments": part.get("input")})
+            case {"type": "tool_result"}:
+                result = {"role": "tool", "content": part.get("content") or ""}
+                yield result | {"tool_call_id": part.get("tool_use_id")}
+            case _:
+                rest.append(part)
+    if calls:
+        yield turn | {"content": rest, "tool_calls": calls}
+    elif rest:
+        yield turn | {"content": rest}
+    elif not (isinstance(parts, list) and parts):
+        yield turn
+
+
 def _message(turn: dict[str, Any]) -> Message:
+    turn = {_TYPED.get(str(key).lower(), key): value for key, value in turn.items()}
     speaker = next((turn[key] for key in _SPEAKER if key in turn), None)
     content = next((turn[key] for key in _CONTENT if key in turn), None)
     if speaker is None:
@@ -64,21 +99,11 @@ def _message(turn: dict[str, Any]) -> Message:
     if content is None and not calls:
         raise KeyError("content")
 
-    message: Message = {"role": role, "content": _text("" if content is None else content)}
+    message: Message = {"role": role, "content": text_of("" if content is None else content)}
     if calls:
         message["tool_calls"] = [_call(call) for call in read_objects(calls, "tool_calls")]
     read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call")
     return message | {key: value for key, value in turn.items() if key not in read}
-
-
-def _text(content: object) -> str:
-    match content:
-        case str():
-            return content
-        case list():
-            # As vLLM's server joins them.
-            return "\n".join(map(_part, content))
-    raise ValueError("the content must be text, or a list of text parts")
 
 
 def _part(part: object) -> str:

@@ -8,16 +8,16 @@ from quantcal_api.spec import DatasetFormat
 from quantcal_worker.dataset.containers import format_by_name
 from quantcal_worker.dataset.limits import refusal
 
-_WILDCARD = re.compile(r"[*?[]")
 _NOT_DATA = re.compile(
-    r"(^|/)([._~]|(readme|licen[cs]e)(\.[^/]*)?$|(dataset_(infos?|dict)|state|config)\.json$)",
+    r"(^|/)([._~]|(readme|licen[cs]e)(\.[^/]*|[-_][^/]*\.(txt|md))?$"
+    r"|(dataset_(infos?|dict)|state|config)\.json$)",
     re.IGNORECASE,
 )
 
 
-def split_glob(path: str) -> tuple[str, str]:
+def split_glob(path: str, wildcards: str = "*?[") -> tuple[str, str]:
     """The folder that precedes the first wildcard, and the rest, which is empty if none does."""
-    if not (wildcard := _WILDCARD.search(path)):
+    if not (wildcard := re.search(f"[{re.escape(wildcards)}]", path)):
         return path, ""
     cut = path.rfind("/", 0, wildcard.start())
     return path[: max(cut, 0)], path[cut + 1 :]

@@ -6,6 +6,7 @@ import re
 from datetime import datetime
 from typing import Any
 
+from quantcal_worker import progress
 from quantcal_worker.dataset.forms import Chat
 
 # Some chat templates print today's date. A job that is resumed tomorrow needs the same tokens.
@@ -20,6 +21,9 @@ class Template:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         reserved = {*arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "chat_template"}
         self._reserved = reserved - _OPEN_TO_ROWS
+        added = tokenizer.added_tokens_decoder.values()
+        self._markers = [token.content for token in added if token.special]
+        self._has_warned = False
 
     def apply(self, chat: Chat) -> str:
         """Raises ValueError for a bad row."""
@@ -44,7 +48,24 @@ class Template:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses it: {error}") from error
+        self._check_applied_once(chat, text)
+        self._warn_of_lost_calls(chat, text)
         return text
+
+    def _check_applied_once(self, chat: Chat, text: str) -> None:
+        said = [message["content"] for message in chat.messages]
+        for marker in filter(said[0].lstrip().startswith, self._markers):
+            if text.count(marker) > sum(each.count(marker) for each in said):
+                raise ValueError(
+                    f"it begins with {marker}, so it has been through a chat template already: "
+                    "give the whole of it as `text`"
+                )
+
+    def _warn_of_lost_calls(self, chat: Chat, text: str) -> None:
+        calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
+        if calls and not (self._has_warned or any(c["function"]["name"] in text for c in calls)):
+            progress.warn("the model's chat template leaves out tool calls, which some rows have")
+            self._has_warned = True
 
 
 def _fixed_date(call: re.Match[str]) -> str:

@@ -22,6 +22,8 @@ _SPARE_TOKENS = 512
 """Cutting a text changes its last few tokens, so the cut lies at least this far past those kept."""
 _CHARACTERS_A_TOKEN = 6
 """A first guess, on the high side."""
+_FEWEST_TOKENS = 64
+"""Beside the added ones. Even a tokenizer of bytes has more."""
 
 
 def token_digest(samples: Iterable[TokenIds]) -> str:
@@ -96,7 +98,6 @@ class Encoder:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        # Without its files, transformers builds an empty tokenizer and says nothing.
         if not self._source.has_tokenizer:
             raise StageError(
                 Cause.INVALID_MODEL,
@@ -106,8 +107,18 @@ class Encoder:
 
         folder = self._source.fetch(weights=False)
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=self._trust_remote_code
+            )
         except Exception as error:  # Each kind of tokenizer fails in its own way.
             raise StageError(
                 Cause.INVALID_MODEL, f"cannot load the tokenizer of {self._source.uri}: {error}"
             ) from error
+        # Without a vocabulary, transformers builds a tokenizer that drops all text in silence.
+        if len(tokenizer) - len(tokenizer.get_added_vocab()) < _FEWEST_TOKENS:
+            raise StageError(
+                Cause.INVALID_MODEL,
+                f"the tokenizer of {self._source.uri} has no vocabulary: add the model's "
+                "tokenizer.json, or the files that it has in its place",
+            )
+        return tokenizer

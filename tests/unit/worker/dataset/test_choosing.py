@@ -21,6 +21,7 @@ def test_a_folder_or_a_glob_is_read_in_the_order_of_its_names(read, refused, sav
     files = {name: jsonl(numbered(number)) for number, name in enumerate(names)}
     litter = [
         "README.txt",
+        "LICENSE-DATA.txt",
         ".DS_Store",
         "._a.jsonl",
         "_SUCCESS",
@@ -33,6 +34,7 @@ def test_a_folder_or_a_glob_is_read_in_the_order_of_its_names(read, refused, sav
     assert read(folder / "*.jsonl") == read(folder / "[ab].json?") == [[3], [0]]
     assert read(folder / "**/*.json*") == [[1], [3], [0]]
     assert read(folder / "a [1]") == read(folder / "*/*.json") == [[1]]
+    assert read(folder / "a [1]/*.json") == read(folder / "[a]*/*.json") == [[1]]
     assert f"no dataset file at {folder}/*.csv" in refused(folder / "*.csv")
 
     (folder / "copy.csv").write_bytes(table(numbered(9)))
@@ -40,6 +42,23 @@ def test_a_folder_or_a_glob_is_read_in_the_order_of_its_names(read, refused, sav
     assert read(folder, format="csv") == [[9]]
     monkeypatch.setattr(limits, "FILES", 3)
     assert "more than 3 files" in refused(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["a.jsonl", "a.jsonl.gz"], "has both a.jsonl and a.jsonl.gz"),
+        (["data-0.arrow", "state.json"], "Arrow is not read"),
+        (["_a.jsonl", "_b.jsonl"], "read only if it is given in full"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_as_it_is_says_why(refused, save, names, words):
+    assert words in refused(save(dict.fromkeys(names, jsonl(numbered(1)))))
+
+
+def test_a_link_to_a_dataset_s_page_gets_its_whole_uri_as_advice(read):
+    with pytest.raises(StageError, match=r"write hf://datasets/org/name$"):
+        read("https://huggingface.co/datasets/org/name")
 
 
 def drawn(count, seed):

@@ -62,6 +62,14 @@ FILES = {
     "d.csv": (b"text,Text\na,b\n", "two columns named `text`"),
     "e.csv": ("text\ncafé".encode("cp1252"), "line 2: not UTF-8 text"),
     "f.csv": (table([{"messages": '[{"role": '}]), "`messages` holds text that is not valid JSON"),
+    "g.csv": (b"id,text,\n1,hello, world\n", "line 2: the row has 3 cells and the header 2"),
+    "h.csv": (table([{"messages": f"[{HI[0]}\n {HI[0]}]"}]), "an array as NumPy prints it"),
+    "k.jsonl": (jsonl([{"prompt": " ", "completion": "", "system": "a"}]), "the row is empty"),
+    "l.jsonl": (jsonl([{"prompt": "a", "completion": float("nan")}]), "`completion` is null"),
+    "a.tsv": (b'id\ttext\n1\t"a\n2\tb\nc', "a.tsv, line 4: the row has 1 cells"),
+    "c.txt": (b"Prompt\tResponse\tSource URL\na\tb\tc", "begins as a table"),
+    "d.txt": (b'"id","text"\n1,a', "begins as a table"),
+    "e.txt": (array(["a", "b"], indent=1), "begins as JSON"),
     "a.txt": (jsonl([GOOD]), "begins as JSON: set `format` to json or text"),
     "b.txt": (b"prompt\tcompletion\na\tb", "begins as a table: set `format` to csv or text"),
     "a.dat": (b"Some words", "does not tell its format: set `format`"),
@@ -73,6 +81,34 @@ FILES = {
 def test_a_bad_or_ambiguous_file(refused, save, name):
     content, words = FILES[name]
     assert words in refused(save({name: content}))
+
+
+@pytest.mark.parametrize("printed", ["[100 101 102]", "[  0   1 ... 998 999]"])
+def test_ids_as_numpy_prints_them_are_not_taken_for_text(refused, save, printed):
+    assert "as NumPy prints it" in refused(save({"a.csv": table([{"x": printed}])}), column="x")
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(quantcal, job, model, rows):
+    settings = {"tokenizer_class": "GPT2Tokenizer", "chat_template": "<|endoftext|>{{ messages }}"}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    rows.write_bytes(jsonl([{"messages": HI}]))
+
+    result = quantcal("plan", job())
+
+    assert (result.exit_code, "has no vocabulary" in result.stderr) == (2, True)
+
+
+def test_a_template_that_drops_tool_calls_is_warned_of_once(
+    read, save, chat_model, monkeypatch, capsys
+):
+    call = {"role": "assistant", "tool_calls": [{"name": "add"}]}
+    path = save({"a.jsonl": jsonl([{"messages": [*HI, call]}] * 2)})
+    read(path)
+    assert capsys.readouterr().err == ""
+
+    monkeypatch.setattr(chat_model[2], "chat_template", "{{ messages[0].content }}")
+    read(path)
+    assert capsys.readouterr().err.count("leaves out tool calls") == 1
 
 
 def nested(depth):
@@ -88,6 +124,7 @@ def nested(depth):
         ({"messages": [{"role": "Ann", "content": "a"}]}, "the role 'Ann' is not user"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a part is 'image'"),
         ({"messages": [*HI, {"role": "gpt", "content": None}]}, "message 2 has no content"),
+        ({"messages": [{"role": "user", "content": "<s><user>Hi"}]}, "a chat template already"),
         ({"tools": [{"a": nested(100)}]}, "nested more than 100 levels"),
     ],
 )

@@ -4,6 +4,9 @@ import codecs
 import csv
 import gzip
 import json
+import math
+
+import pytest
 
 from quantcal_worker.dataset.containers import json_values
 from tests.support.saving import array, as_text, jsonl, parquet, table, zstd
@@ -58,6 +61,9 @@ FORMS = {
     "conversation": lambda q, a: {"conversation": turns(q, a)},
     "Alpaca": lambda q, a: alpaca(q, a) | {"text": "Below is an instruction"},
     "Alpaca, no input": lambda q, a: {"system": SYSTEM, "instruction": q, "input": "", "output": a},
+    "question and context": lambda q, a: alpaca(q, a, ("question", "context", "answer")),
+    "typed keys": lambda q, a: {"messages": turns(q, a, ("Role", "Content"))},
+    "system in parts": lambda q, a: {"system": parts(SYSTEM), "messages": turns(q, a)[1:]},
     "Dolly": lambda q, a: alpaca(q, a, ("instruction", "context", "response")),
     "prompt": lambda q, a: {"system": SYSTEM, "prompt": q, "completion": a},
     "prompt as messages": lambda q, a: {"prompt": turns(q, a)[:2], "completion": turns(q, a)[2:]},
@@ -65,6 +71,7 @@ FORMS = {
     "typed headings": lambda q, a: {"System Prompt": SYSTEM, "Question ": q, "ANSWER": a},
     "column of text": lambda q, a: {"text": "no", "Body": rendered(q, a)},
     "column of messages": lambda q, a: {"text": "no", "Body": turns(q, a)},
+    "column of named messages": lambda q, a: {"Body": [{"name": "x"} | t for t in turns(q, a)]},
     "column of ids": lambda q, a: {"text": "no", "Body": ids_of(rendered(q, a))},
 }
 
@@ -119,6 +126,7 @@ SPELLINGS = {
     "semicolons.csv": lambda rows: b"sep=;\r\n" + table(rows, delimiter=";"),
     "tabs.csv": lambda rows: table(rows, delimiter="\t"),
     "title.csv": lambda rows: b"Our prompts,,\n\n" + table(rows),
+    "title like a column.csv": lambda rows: b"Text\n" + table([{"id": 1} | row for row in rows]),
     "joined.csv": lambda rows: b"".join(table([row]) for row in rows),
 }
 
@@ -152,6 +160,20 @@ def test_plain_text_has_a_row_on_each_line(read, save):
     assert read(save({"a.md": content}), format="text") == [ids_of(line) for line in lines]
 
 
+@pytest.mark.parametrize("write", [array, parquet])
+def test_the_nan_of_an_empty_cell_is_not_a_word(read, save, write):
+    path = save({"rows": write([{"instruction": "a", "input": math.nan, "output": "b"}])})
+
+    assert read(path) == [ids_of("<user>a<assistant>b")]
+
+
+def test_between_tabs_a_quote_that_no_tool_escaped_is_text(read, save):
+    texts = ['"An opening quote', "second", 'he is 6 ft 2"', '"Hello" she said', '"Never closed']
+    lines = [f"{number}\t{text}\n" for number, text in enumerate(texts)]
+
+    assert read(save({"a.tsv": "".join(["id\ttext\n", *lines]).encode()})) == [*map(ids_of, texts)]
+
+
 def test_tools_and_their_calls_reach_the_template_as_objects(read, save):
     tools = [{"name": "add", "parameters": {"a": "int"}}, {"name": "now"}]
     expected = ids_of(
@@ -169,9 +191,15 @@ def test_tools_and_their_calls_reach_the_template_as_objects(read, save):
         {"from": "function_call", "value": json.dumps(call | {"arguments": {"a": 1}})},
         {"from": "observation", "value": "2"},
     ]
+    anthropic = [
+        {"role": "user", "content": parts("Hi")},
+        {"role": "assistant", "content": [{"type": "tool_use", "name": "add", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "content": "2"}]},
+    ]
     settings = {"reasoning_effort": "low", "apply_chat_template_kwargs": {"enable_thinking": True}}
     for row in (
         {"messages": openai, "tools": tools},
+        {"messages": anthropic, "tools": tools},
         {"conversations": share_gpt, "tools": json.dumps(tools)},
     ):
         for name, write in CONTAINERS.items():

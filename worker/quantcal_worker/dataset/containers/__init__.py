@@ -26,8 +26,9 @@ _EXTENSIONS: dict[str, DatasetFormat] = {
     "csv": "csv",
     "tsv": "tsv",
 }
-_EXTENSION = re.compile(r"\.(\w+?)(\.(gz|gzip|zst|zstd))?$")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+PACKED = ("gz", "gzip", "zst", "zstd")
+_EXTENSION = re.compile(rf"\.(\w+?)(\.({'|'.join(PACKED)}))?$")
+_JSON_START = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
 
 
 def format_by_name(name: str) -> DatasetFormat | None:
