@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 Path = tuple[str, ...]
 
@@ -13,17 +14,21 @@ _MOST_PROBLEMS = 8
 
 def explain(error: ValidationError, model: type[BaseModel] | None = None) -> str:
     """One line that names each offending field. With the `model`, it suggests right names."""
-    problems = []
+    problems, known = [], dict(_fields(model))
     for problem in error.errors():
         text = problem["msg"].removeprefix("Value error, ")
+        path = tuple(str(part) for part in problem["loc"] if not isinstance(part, int))
         if problem["type"] == "extra_forbidden":
-            path = tuple(str(part) for part in problem["loc"] if not isinstance(part, int))
-            meant = _nearest(path, list(_paths(model))) if model else None
+            meant = _nearest(path, list(known))
             text = f"unknown field. Did you mean {meant}?" if meant else "unknown field"
         elif problem["type"] == "string_type" and isinstance(problem["input"], int | float):
             text = "must be text: put it in quotes"
         elif problem["type"] == "model_type":
-            text = "must be a mapping of fields"
+            first = next((inner[-1] for inner in known if inner[:-1] == path), None)
+            text = "must be a mapping of fields" + (f", such as {first}" if first else "")
+        elif problem["type"] == "string_pattern_mismatch" and path in known:
+            about = (known[path].description or "").partition(". ")[0].rstrip(".")
+            text = f"{about}. {text}" if about else text
         place = ".".join(str(part) for part in problem["loc"])
         problems.append(f"{place}: {text}" if place else text)
     more = len(problems) - _MOST_PROBLEMS
@@ -45,10 +50,11 @@ def _nearest(wrong: Path, known: list[Path]) -> str | None:
     return None
 
 
-def _paths(annotation: Any) -> Iterator[Path]:
+def _fields(annotation: Any) -> Iterator[tuple[Path, FieldInfo]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield (field.alias or name,)
-            yield from ((field.alias or name, *rest) for rest in _paths(field.annotation))
+            yield (field.alias or name,), field
+            for rest, deeper in _fields(field.annotation):
+                yield (field.alias or name, *rest), deeper
     for inner in get_args(annotation):
-        yield from _paths(inner)
+        yield from _fields(inner)

@@ -25,6 +25,10 @@ def warn(text: str) -> None:
     _console.print(f"warning: {text}", style="yellow")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 @contextmanager
 def track(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each amount of work done."""

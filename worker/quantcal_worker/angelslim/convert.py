@@ -1,13 +1,13 @@
 """The spec that does what an AngelSlim config does. Raises ValueError if there is none."""
 
-import os
+import difflib
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quantcal_api.spec import Parallelism
-from quantcal_worker import progress
+from quantcal_worker import paths, progress
 from quantcal_worker.angelslim.config import FlatConfig
 from quantcal_worker.statistics import names
 
@@ -20,12 +20,17 @@ _HIDDEN = ".quantcal"
 
 def to_spec(config: FlatConfig) -> Section:
     if unused := config.model_extra:
-        progress.warn(f"these keys have no meaning here: {', '.join(unused)}")
+        progress.warn(f"these keys have no meaning here: {', '.join(map(_with_nearest, unused))}")
     written = config.output_dir and _place(config.output_dir)
     read = _place(config.input_vllm_ac_json_path) if config.input_vllm_ac_json_path else written
     if read and (read != written or not config.ptq_data_path):
         return _from_statistics(config, read)
     return _with_calibration(config)
+
+
+def _with_nearest(key: str) -> str:
+    near = difflib.get_close_matches(key, FlatConfig.model_fields, 1, 0.8)
+    return f"{key} (did you mean {near[0]}?)" if near else key
 
 
 def _from_statistics(config: FlatConfig, folder: str) -> Section:
@@ -158,6 +163,4 @@ def _model(path: str) -> str:
 
 def _place(path: str) -> str:
     """AngelSlim opens its paths from the current directory, wherever the config is."""
-    if "://" in path:
-        return path.rstrip("/")
-    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 - pathlib's can raise
+    return path.rstrip("/") if "://" in path else paths.resolved(path)

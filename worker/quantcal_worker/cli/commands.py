@@ -10,7 +10,7 @@ from quantcal_api.locations import NO_TELEMETRY
 from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
-from quantcal_worker.cli.ending import conclude, reported
+from quantcal_worker.cli.ending import conclude, reported, show
 from quantcal_worker.versions import version
 
 app = typer.Typer(
@@ -84,7 +84,7 @@ def plan(
         from quantcal_worker.stages.prepare import check
 
         found = forecast(spec, check(spec))
-        print(found.model_dump_json(exclude_none=True) if as_json else describe(found))
+        show(found.model_dump_json(exclude_none=True) if as_json else describe(found))
 
     conclude(action, None)
 
@@ -92,7 +92,7 @@ def plan(
 @app.command()
 def convert(config: Annotated[Path, typer.Argument(help="AngelSlim's flat YAML.")]) -> None:
     """Print the CalibrationJob that does what an AngelSlim config does."""
-    conclude(lambda: print(jobfile.convert(config), end=""), None)
+    conclude(lambda: show(jobfile.convert(config).rstrip()), None)
 
 
 @app.command()

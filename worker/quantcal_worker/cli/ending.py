@@ -1,5 +1,6 @@
 """Ends a command: one message for the user, an exit code, and an outcome for the operator."""
 
+import os
 import signal
 import sys
 import traceback
@@ -21,6 +22,9 @@ _LONGEST_MESSAGE = 600
 def conclude(action: Callable[[], Outcome | None], outcome_file: Path | None) -> NoReturn:
     # Unwinding stops the processes that we started. As PID 1 we would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if outcome_file and not os.access(outcome_file.parent, os.X_OK):
+        progress.say(f"error: --outcome-file needs a folder at {outcome_file.parent}")
+        sys.exit(Cause.INVALID_SPEC.exit_code)
     with masked_output():
         try:
             outcome = action() or Outcome()
@@ -56,8 +60,17 @@ def reported(spec: Spec, stages: Callable[[], None]) -> Outcome:
             raise
         failure = error.failure
     report = read_report(spec)
-    print(summarize(report, report_uri(spec.output)))
+    show(summarize(report, report_uri(spec.output)))
     return Outcome(failure=failure, accuracy=report.accuracy)
+
+
+def show(text: str) -> None:
+    """A reader that has gone, as `head` does, changes nothing of how the command ends."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _announced(failure: Failure) -> Failure:

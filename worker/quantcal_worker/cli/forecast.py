@@ -1,6 +1,7 @@
 """What `quantcal plan` shows: a job's size, what it needs, and its children in a cluster."""
 
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 from quantcal_api import shape
@@ -10,7 +11,9 @@ from quantcal_api.pods import Role
 from quantcal_api.spec import Spec
 from quantcal_api.status import Stage
 from quantcal_worker.planning.memory import GIB, footprints
-from quantcal_worker.stages.prepare import CheckedJob, summarize
+from quantcal_worker.stages.prepare import CheckedJob, size_in_words, summarize
+
+_FILES_NAMED = 4
 
 
 class Child(ApiModel):
@@ -27,6 +30,8 @@ class Forecast(PlanSummary):
     """The most that are held at once, in a cluster."""
     weight_bytes_per_device: dict[str, int]
     """For the source, and for the checkpoint."""
+    dataset_files: dict[str, int]
+    """How many of calibration's samples came from each."""
     verification_tokens: int | None = None
     tensor_parallel_sizes: list[int] | None = None
     children: list[Child]
@@ -42,6 +47,7 @@ def forecast(spec: Spec, job: CheckedJob) -> Forecast:
         **dict(summary),
         gpus=max(child.pods * child.gpus_per_pod for child in children),
         weight_bytes_per_device={model.name: model.per_device for model in models},
+        dataset_files=job.dataset_files,
         verification_tokens=sum(planned.baseline.lengths) if planned else None,
         tensor_parallel_sizes=job.blueprint.tensor_parallel_sizes if job.blueprint else None,
         children=children,
@@ -80,8 +86,8 @@ def _of(stage: Stage, spec: Spec, plan: PlanSummary) -> Iterator[Child]:
 
 def _facts(found: Forecast) -> Iterator[tuple[str, str]]:
     if found.units:
-        size = f"{found.samples:,} samples, {found.tokens:,} tokens, {found.units:,} units"
-        yield "Calibration", size + ", all stored already" * found.calibrated
+        yield "Calibration", size_in_words(found) + ", all stored already" * found.calibrated
+        yield "Rows", _files(found.dataset_files)
     if found.verification_tokens:
         stored = ", measured already" * found.measured
         yield "Verification", f"{found.verification_tokens:,} tokens{stored}"
@@ -94,6 +100,12 @@ def _facts(found: Forecast) -> Iterator[tuple[str, str]]:
         sizes = ", ".join(map(str, found.tensor_parallel_sizes))
         yield "Checkpoint", f"{_size(found.checkpoint_bytes)}, which can be served at TP={sizes}"
     yield "Fingerprint", found.fingerprint
+
+
+def _files(files: dict[str, int]) -> str:
+    each = [f"{count:,} from {PurePosixPath(uri).name}" for uri, count in sorted(files.items())]
+    more = len(each) - _FILES_NAMED
+    return ", ".join(each[:_FILES_NAMED] + [f"the rest from {more:,} more"] * (more > 0))
 
 
 def _size(size: int) -> str:

@@ -26,6 +26,7 @@ _LIKE_MESSAGES = re.compile(
     rf"\s*\[\s*\{{(\s*({_SPEAKER}|{_CONTENT})|(?=.*?{_SPEAKER})(?=.*?{_CONTENT}))", re.DOTALL
 )
 _LIKE_IDS = re.compile(r"\s*\[\s*\d+[\s,][\d\s,]*(\.\.\.[\d\s,]*)?\]\s*")
+_LIKE_PARTS = re.compile(r"""\s*\[\s*\{\s*["'](type|text)["']\s*:""")
 _NAMES_SHOWN = 12
 
 
@@ -199,6 +200,8 @@ def _chat(fields: Fields, messages: list[Message]) -> Chat:
     if not any(each["content"].strip() or "tool_calls" in each for each in messages):
         raise ValueError("the row is empty")
     system = fields.get("system_prompt") or fields.get("system")
+    if isinstance(system, str) and _LIKE_PARTS.match(system):
+        system = structure(system, "system")
     if system and messages[0]["role"] != "system":
         messages = [_said("system", text_of(system, "the system prompt")), *messages]
 

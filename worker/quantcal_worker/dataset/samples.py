@@ -1,5 +1,6 @@
 """A dataset's rows as token ids."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ class Samples(NamedTuple):
     ids: list[TokenIds]
     skipped: list[str]
     """The place and the fault of each bad row among them."""
+    files: Counter[str]
+    """How many came from each."""
 
 
 def read_samples(spec: Spec, source: SourceModel, dataset: Dataset, max_length: int) -> Samples:
@@ -34,7 +37,7 @@ def read_samples(spec: Spec, source: SourceModel, dataset: Dataset, max_length: 
 
 def warn_of_skipped(samples: Samples, where: str) -> None:
     if count := len(samples.skipped):
-        rows = "1 bad row" if count == 1 else f"{count:,} bad rows"
+        rows = progress.counted(count, "bad row")
         progress.warn(f"skipped {rows} of {where}. The first is {samples.skipped[0]}")
 
 
@@ -44,8 +47,8 @@ def samples_after(
     """Those that follow the first `used` good rows, with a seed as without. There may be none."""
     encoder = Encoder(source, trust_remote_code=spec.model.trust_remote_code)
     wanted = used + dataset.samples
-    samples, good, bad = Samples([], []), 0, []
-    for place, checked in _checked_rows(spec, dataset, encoder, wanted):
+    samples, good, bad = Samples([], [], Counter()), 0, []
+    for uri, place, checked in _checked_rows(spec, dataset, encoder, wanted):
         if isinstance(checked, str):
             bad.append(f"{place}: {checked}")
             if not dataset.skip_bad_rows:
@@ -61,6 +64,7 @@ def samples_after(
         good += 1
         if good > used:
             samples.ids.append(encoder.encode(place, checked, max_length))
+            samples.files[uri] += 1
         if good == wanted:
             break
     if not good:
@@ -71,19 +75,19 @@ def samples_after(
 
 def _checked_rows(
     spec: Spec, dataset: Dataset, encoder: Encoder, wanted: int
-) -> Iterator[tuple[str, TokenIds | Text | str]]:
-    """The place of each, and what it holds or else what is wrong with it."""
+) -> Iterator[tuple[str, str, TokenIds | Text | str]]:
+    """The file and the place of each, and what it holds or else what is wrong with it."""
     files = find_files(dataset, spec.storage)
 
     def rows() -> Iterator[Row]:
         for file in files:
             yield from read_rows(file, dataset)
 
-    def check(row: Row) -> tuple[str, TokenIds | Text | str]:
+    def check(row: Row) -> tuple[str, str, TokenIds | Text | str]:
         try:
-            return row.place, encoder.check(content_of(row.parse(row.raw), dataset.column))
+            return row.uri, row.place, encoder.check(content_of(row.parse(row.raw), dataset.column))
         except ValueError as error:
-            return row.place, str(error)
+            return row.uri, row.place, str(error)
 
     # Spare rows save a second pass over the files.
     return in_order(rows, dataset.seed, wanted * (2 if dataset.skip_bad_rows else 1), check)

@@ -20,6 +20,10 @@ from quantcal_worker.jobfile.documents import read_documents
 from quantcal_worker.jobfile.uris import anchored, refuse_credentials
 
 _HEADER = {"apiVersion": API_VERSION, "kind": KIND}
+_FLAT = (
+    "a config of AngelSlim's vLLM calibration, which has keys such as model_path and output_dir "
+    "at its top level"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class LoadedJob:
 def load_job(path: Path, name: str | None = None) -> LoadedJob:
     document, flat = _choose(path, name), None
     try:
+        if isinstance(document, dict) and "compression" in document:
+            raise ValueError(f"AngelSlim's nested configs are not read, only {_FLAT}")
         if is_flat_config(document):
             flat = FlatConfig.parse(document)
             document = {**_HEADER, "spec": to_spec(flat)}
@@ -47,11 +53,7 @@ def load_job(path: Path, name: str | None = None) -> LoadedJob:
 def convert(path: Path) -> str:
     """An AngelSlim config as the text of a job file."""
     if not is_flat_config(_choose(path, None)):
-        raise StageError(
-            Cause.INVALID_SPEC,
-            f"{path} is not a config of AngelSlim's vLLM calibration, which has keys such as "
-            "model_path and output_dir at its top level",
-        )
+        raise StageError(Cause.INVALID_SPEC, f"{path} is not {_FLAT}")
     job = load_job(path)
     if job.flat and job.flat.ray_address:
         progress.warn("a job holds no ray_address: pass --ray-address to `quantcal run`")

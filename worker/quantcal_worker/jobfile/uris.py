@@ -1,6 +1,6 @@
 """The URIs in a spec: none may hold a credential, and local paths start from the job's file."""
 
-import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_worker import paths
 from quantcal_worker.errors import StageError
 from quantcal_worker.masking import mask_urls
 
@@ -21,25 +22,36 @@ _FIELDS = (
     ("output", "model_uri"),
     ("storage", "endpoint"),
 )
+_SLIPS = {
+    r"\w+:/(?!/)": "lacks a slash after its scheme",
+    r"\$": "begins with a variable, and none is expanded",
+}
+"""As local paths, these would make folders named `s3:` or `$HOME`."""
 
 
 def refuse_credentials(spec: Spec) -> None:
     for field, uri in _given(spec).items():
         if mask_urls(uri) != uri:
-            name = ".".join(to_camel(part.rstrip("_")) for part in field)
             raise StageError(
                 Cause.INVALID_SPEC,
-                f"{name} holds a credential: remove it, and use storage.secretName, or "
+                f"{_name(field)} holds a credential: remove it, and use storage.secretName, or "
                 "environment variables outside a cluster",
             )
 
 
 def anchored(spec: Spec, base: Path) -> Spec:
     for field, uri in _given(spec).items():
+        for start, slip in _SLIPS.items():
+            if re.match(start, uri):
+                advice = "If it is a path, begin it with ./"
+                raise StageError(Cause.INVALID_SPEC, f"{_name(field)} {slip}. {advice}")
         if "://" not in uri:
-            expanded = os.path.expanduser(uri)  # noqa: PTH111 - pathlib's can raise
-            spec = _with(spec, field, os.path.realpath(base / expanded))
+            spec = _with(spec, field, paths.resolved(uri, base))
     return spec
+
+
+def _name(field: tuple[str, ...]) -> str:
+    return ".".join(to_camel(part.rstrip("_")) for part in field)
 
 
 def _given(spec: Spec) -> dict[tuple[str, ...], str]:

@@ -2,9 +2,10 @@
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvCalibration, Spec
+from quantcal_worker import progress
 from quantcal_worker.checkpoint.methods import refinements_of
-from quantcal_worker.dataset.samples import read_samples
-from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.dataset.samples import Samples, read_samples
+from quantcal_worker.dataset.tokens import token_digest
 from quantcal_worker.digests import digest
 from quantcal_worker.engine import preflight
 from quantcal_worker.errors import StageError
@@ -23,20 +24,25 @@ from quantcal_worker.versions import version
 
 def make_plan(
     spec: Spec, source: SourceModel, device: Device, coverage: Coverage, needed_sites: list[str]
-) -> tuple[Plan, list[TokenIds]]:
+) -> tuple[Plan, Samples]:
     assert spec.dataset, "the spec requires one unless there is calibration.from"
     length = resolve_max_length(source.config, spec.dataset.max_length)
-    samples, skipped = read_samples(spec, source, spec.dataset, length)
+    samples = read_samples(spec, source, spec.dataset, length)
     engine = _engine_settings(spec, coverage, device)
-    lengths = [len(sample) for sample in samples]
-    searched = _searched_samples(spec.calibration.kv_cache, len(samples))
+    lengths = [len(sample) for sample in samples.ids]
+    searched = _searched_samples(spec.calibration.kv_cache, len(lengths))
     units = cut_into_units(lengths, engine.max_batched_tokens, searched)
     if engine.observe_channels:
         units = with_moments(units)
+    if (replicas := spec.parallelism.data_parallel) > len(units):
+        progress.warn(
+            f"dataParallel is {replicas}, but the samples make only "
+            f"{progress.counted(len(units), 'unit')} of work: the other replicas would stay idle"
+        )
 
     identity = model_identity(source)
     plan = Plan(
-        fingerprint=digest(identity, token_digest(samples), engine, units),
+        fingerprint=digest(identity, token_digest(samples.ids), engine, units),
         request=request_digest(spec),
         commit=source.origin.commit,
         model_identity=identity,
@@ -44,7 +50,7 @@ def make_plan(
         model_bytes=source.size_bytes,
         engine_settings=engine,
         units=units,
-        skipped_rows=len(skipped),
+        skipped_rows=len(samples.skipped),
         needed_sites=needed_sites,
         coverage=coverage,
     )

@@ -37,7 +37,7 @@ def _merge(spec: Spec, workspace: Workspace, plan: Plan) -> None:
             f"{len(missing)} of {len(plan.units)} units have no result: run `quantcal calibrate`",
         )
 
-    progress.say(f"Merging {len(plan.units):,} units")
+    progress.say(f"Merging {progress.counted(len(plan.units), 'unit')}")
     statistics = reduce(observation.merge, map(work.read_partial, plan.units))
     if unrouted := unrouted_experts(statistics):
         progress.warn(

@@ -30,6 +30,8 @@ from quantcal_worker.verification.records import Records
 class CheckedJob:
     plan: Plan
     samples: list[TokenIds]
+    dataset_files: dict[str, int]
+    """How many of the samples came from each."""
     held_out: list[TokenIds]
     source: SourceModel
     blueprint: Blueprint | None
@@ -64,22 +66,25 @@ def check(spec: Spec, *, here: bool = False) -> CheckedJob:
         check_model(spec, source, device)
 
     samples: list[TokenIds] = []
+    files: dict[str, int] = {}
     held_out: list[TokenIds] = []
     if reuse and spec.quantization:
         plan = reuse.plan(spec.quantization, needed_sites)
     else:
-        plan, samples = make_plan(spec, source, device, coverage, needed_sites)
+        plan, (samples, _, files) = make_plan(spec, source, device, coverage, needed_sites)
     if blueprint and spec.verifies:
         rows = choose_rows(spec, source, samples, reuse.samples if reuse else 0)
         verification = plan_verification(spec, blueprint, device, rows)
         plan, held_out = plan.changed(verification=verification), rows.samples
         for note in verification.notes:
             progress.warn(note)
+    elif spec.verification.max_kl is not None:
+        progress.warn("verification.maxKl has no effect: this job verifies no checkpoint")
     if here and device == "cpu":
         memory.check_host(spec, plan, memory.footprints(spec, plan, source, blueprint, "cpu"))
     elif spec.engine.device != "cpu":
         memory.check_gpus(spec, memory.footprints(spec, plan, source, blueprint, "cuda"))
-    job = CheckedJob(plan, samples, held_out, source, blueprint, workspace)
+    job = CheckedJob(plan, samples, files, held_out, source, blueprint, workspace)
     if not spec.output.overwrite:
         for destination, claim in job.claims:
             destination.check_free(claim)
@@ -115,11 +120,13 @@ def prepare(spec: Spec, *, here: bool = False) -> CheckedJob:
     if job.plan.reused:
         progress.say(f"Planned a checkpoint from the statistics in {spec.calibration.from_}")
     else:
-        size = job.plan.summary
-        progress.say(
-            f"Planned {size.samples:,} samples, {size.tokens:,} tokens, {size.units:,} units"
-        )
+        progress.say(f"Planned {size_in_words(job.plan.summary)}")
     return job
+
+
+def size_in_words(plan: PlanSummary) -> str:
+    counts = {"sample": plan.samples, "token": plan.tokens, "unit": plan.units}
+    return ", ".join(progress.counted(count, noun) for noun, count in counts.items())
 
 
 def summarize(spec: Spec, job: CheckedJob) -> PlanSummary:

@@ -1,11 +1,13 @@
 """AngelSlim's flat configs. The expected specs are written by hand, from what its tools do."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import yaml
 
-from tests.support.jobs import load_spec
+from tests.support.jobs import QUANTCAL, load_spec
 
 PATHS = {"model_path": "/m", "ptq_data_path": "/d.jsonl", "output_dir": "/stats"}
 BOTH_STAGES = PATHS | {"output_fp8_hf_path": "/fp8"}
@@ -84,6 +86,27 @@ def test_a_config_of_both_stages_becomes_a_job_that_means_the_same(config, quant
     assert "no meaning here: batch_size, distributed_executor_backend\n" in result.stderr
     (tmp_path / "job.yaml").write_text(result.stdout)
     assert load_spec(tmp_path / "job.yaml") == load_spec(config(FULL))
+
+
+def test_a_misspelt_key_is_named_with_the_nearest_right_one(config, quantcal):
+    assert (
+        "tp_szie (did you mean tp_size?)"
+        in quantcal("convert", config(PATHS | {"tp_szie": 2})).stderr
+    )
+
+
+def test_a_reader_that_has_gone_causes_no_traceback(config):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        done = subprocess.run(
+            [*QUANTCAL, "convert", config(PATHS)],
+            stdout=closed,
+            stderr=subprocess.PIPE,
+            check=False,
+        )
+
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_absent_keys_take_angelslim_s_defaults(converted):

@@ -175,3 +175,10 @@ def test_the_outcome_file_holds_the_message_within_the_limit_of_kubernetes(
     failure = json.loads((tmp_path / "outcome").read_text())["failure"]
     assert failure["cause"] == "InvalidDataset"
     assert "rows.jsonl, line 1" in failure["message"]
+
+
+def test_an_outcome_file_with_no_folder_is_refused_before_the_stage(quantcal, job, tmp_path):
+    result = quantcal("prepare", job(), "--outcome-file", tmp_path / "absent/outcome")
+
+    assert (result.exit_code, "needs a folder at" in result.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.jobs import LENGTHS
+from tests.support.rows import write_token_rows
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -83,3 +84,29 @@ def test_plan_shows_gpus_memory_disk_tokens_sizes_and_children(job, quantcal, mo
     ]
     lines = [" ".join(line.split()) for line in quantcal("plan", path).stdout.splitlines()]
     assert {"GPUs: 12 at once", "calibrate RayCluster calibrate 6 2 0.8 MiB"} <= set(lines)
+
+
+def test_plan_names_the_files_that_the_samples_come_from(job, quantcal, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("test", "train", "unread"):
+        write_token_rows(tmp_path / f"data/{name}.jsonl", [8] * 3)
+
+    shown = quantcal("plan", job(dataset={"uri": "data", "samples": 5})).stdout
+
+    assert (
+        "5 samples, 40 tokens, 1 unit\nRows:         3 from test.jsonl, 2 from train.jsonl\n"
+        in shown
+    )
+
+
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"parallelism": {"dataParallel": 6}}, "only 5 units of work"),
+        ({"verification": {"maxKl": 0.1}}, "maxKl has no effect"),
+    ],
+)
+def test_plan_warns_of_a_setting_that_would_do_nothing(job, quantcal, sections, words):
+    result = quantcal("plan", job(**sections))
+
+    assert (result.exit_code, words in result.stderr) == (0, True)

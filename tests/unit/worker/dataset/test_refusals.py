@@ -30,7 +30,7 @@ def test_the_same_rows_are_accepted_in_any_form_and_a_bad_one_is_named_before_an
         for row in forms
         for name, write in (("a.jsonl", jsonl), ("a.parquet", parquet))
     ]
-    assert {(plan.exit_code, plan.stdout) for plan in plans} == {(0, plans[0].stdout)}
+    assert len({json.loads(plan.stdout)["fingerprint"] for plan in plans}) == 1
     assert json.loads(plans[0].stdout)["tokens"] == len(ids_of("<user>Hi"))
 
     bad = run("run", "a.jsonl", jsonl([GOOD, {"messages": [{"role": "user"}]}]))

@@ -71,6 +71,14 @@ def test_each_spelling_is_the_same_job(load, tmp_path, content):
     assert (spec.verification.max_kl, spec.engine.args["swap_space"]) == (0.001, 0.001)
 
 
+def test_a_link_to_a_dataset_file_keeps_the_name_that_tells_its_format(load, tmp_path):
+    (tmp_path / "my jobs").mkdir()
+    (tmp_path / "blob").touch()
+    (tmp_path / "my jobs/rows.jsonl").symlink_to("../blob")
+
+    assert load(CLEAN).dataset.uri == str(tmp_path / "my jobs/rows.jsonl")
+
+
 def test_one_of_several_jobs_is_chosen_by_name(load):
     both = f"{CLEAN}---\n{SECRET}---\n{OTHER}"
     assert [load(both, name).dataset.samples for name in ("mine", "other")] == [1000, 7]
@@ -91,7 +99,15 @@ def test_one_of_several_jobs_is_chosen_by_name(load):
         ("  engine:", "  pods: {env: [{nmae: A}]}\n  engine:", "Did you mean name?"),
         ("    maxKl: 0.001", "    serving:", "line 17: write `serving: {}`"),
         ("uri: out", "uri: 2024", "spec.output.uri: must be text: put it in quotes"),
-        ("output:\n    uri: out", "output: out", "spec.output: must be a mapping of fields"),
+        (
+            "output:\n    uri: out",
+            "output: out",
+            "spec.output: must be a mapping of fields, such as uri",
+        ),
+        ("  engine:", "  parallelism: {gpuMemory: 80GB}\n  engine:", "each GPU, such as 80Gi"),
+        ("uri: out", "uri: s3:/b/out", "output.uri lacks a slash"),
+        ("uri: out", "uri: $HOME/out", "output.uri begins with a variable"),
+        ("spec:", "compression:", "nested configs are not read"),
         ("    uri: out", "\turi: out", "at line 19, column 1"),
         ("uri: out", 'uri: "a\\0b"', "neither text nor a number"),
         ("0.001}", "[" * 99 + "]" * 99 + "}", "nested too deeply"),
