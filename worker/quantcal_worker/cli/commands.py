@@ -11,12 +11,14 @@ from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
 from quantcal_worker import jobfile
 from quantcal_worker.cli.ending import conclude, reported, show
+from quantcal_worker.ranks.address import host_and_port
 from quantcal_worker.versions import version
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its boxed help shows each flag as if it took a value.
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 
@@ -91,7 +93,7 @@ def plan(
 
 @app.command()
 def convert(config: Annotated[Path, typer.Argument(help="AngelSlim's flat YAML.")]) -> None:
-    """Print the CalibrationJob that does what an AngelSlim config does."""
+    """Print an AngelSlim config as a CalibrationJob."""
     conclude(lambda: show(jobfile.convert(config).rstrip()), None)
 
 
@@ -177,7 +179,7 @@ def verify(
     verbose: Verbose = False,
     outcome_file: OutcomeFile = None,
 ) -> None:
-    """Measure the checkpoint in vLLM, write the report, and publish it if it passes."""
+    """Measure the checkpoint in vLLM, and publish it if it passes."""
 
     def action() -> Outcome:
         spec, address = _load(job, name, verbose=verbose)
@@ -207,6 +209,8 @@ def _load(
     if loaded.flat:
         ray_address = ray_address or loaded.flat.ray_address
         verbose = verbose or loaded.flat.verbose
+    if ray_address:
+        host_and_port(ray_address)  # Refused before `prepare` overwrites anything.
     if verbose:
         os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
     if overwrite:

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from quantcal_api.locations import NO_TELEMETRY, NODE_IP_VARIABLE
 from quantcal_api.outcome import Cause
 from quantcal_worker.errors import StageError
+from quantcal_worker.ranks.address import host_and_port
 
 _OBJECT_STORE_BYTES = 80 * 2**20
 """Near Ray's minimum. Results go to storage, not through Ray."""
@@ -86,15 +86,7 @@ def _connected(**settings: Any) -> Iterator[None]:
 
 def _check_reachable(address: str) -> None:
     try:
-        parts = urlsplit(f"//{address}")
-        if not (parts.hostname and parts.port) or parts.path:
-            raise ValueError(address)
-    except ValueError as error:
-        raise StageError(
-            Cause.INVALID_SPEC, f"--ray-address takes HOST:PORT, such as head:6379, not {address}"
-        ) from error
-    try:
-        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        socket.create_connection(host_and_port(address), _CONNECT_SECONDS).close()
     except OSError as error:
         raise StageError(Cause.WORKER_FAULT, f"cannot reach Ray at {address}: {error}") from error
 

@@ -60,13 +60,16 @@ def diagnose(error: Exception, service: Service | None, *, anonymous: bool) -> t
     text = " ".join(whole.partition("\n\n")[0].split())
     if advice := next((advice for sign, advice in _MISTAKES.items() if sign in whole), None):
         return Cause.INVALID_SPEC, advice
+    if isinstance(error, NotADirectoryError | FileExistsError):
+        return Cause.INVALID_SPEC, "a file stands where this path needs a folder"
+    if isinstance(error, IsADirectoryError):
+        return Cause.INVALID_SPEC, "a folder stands where this file belongs"
     refusals = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError, PermissionError)
     denied = isinstance(error, refusals) or any(sign in text for sign in _DENIED)
     cause = Cause.STORAGE_DENIED if denied else Cause.STORAGE_FAULT
     if service and ((denied and anonymous) or _FROM_A_METADATA_ADDRESS.search(text)):
         return cause, f"no credentials were found: {credentials.advice(service)}. {text}"
     passing = isinstance(error, exceptions.GenericError | exceptions.PreconditionError | OSError)
-    in_the_way = isinstance(error, NotADirectoryError | IsADirectoryError | FileExistsError)
-    if not denied and (not passing or in_the_way or any(sign in text for sign in _MISSPELT)):
+    if not denied and (not passing or any(sign in text for sign in _MISSPELT)):
         return Cause.INVALID_SPEC, text
     return cause, text

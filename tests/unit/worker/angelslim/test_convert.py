@@ -234,3 +234,11 @@ def test_run_takes_the_ray_address_and_verbose_from_it(config, quantcal, monkeyp
     quantcal("run", path, "--ray-address", "other:6379")
     assert [address for _, address in calls] == ["head:6379", "other:6379"]
     assert variables["VLLM_LOGGING_LEVEL"] == "INFO"
+
+
+@pytest.mark.parametrize("command", ["plan", "run"])
+def test_a_ray_address_of_auto_is_refused_before_anything_is_read(config, quantcal, command):
+    result = quantcal(command, config(PATHS | {"ray_address": "auto"}))
+
+    assert result.exit_code == 2
+    assert "must be HOST:PORT, such as head:6379, not auto" in result.stderr

@@ -34,6 +34,21 @@ def test_a_file_that_is_replaced_while_it_is_read_is_a_fault(folder):
     assert caught.value.cause.exit_code == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("digits/a", "digits/a: a file stands where this path needs a folder"),
+        ("digits/a/b", "digits/a/b: a file stands where this path needs a folder"),
+        ("full", "full: a folder stands where this file belongs"),
+    ],
+)
+def test_what_is_in_the_way_of_a_file_is_named_and_not_retried(folder, name, words):
+    folder.write("full/a", b"")
+    with pytest.raises(StageError, match=words) as caught:
+        folder.write(name, b"x")
+    assert caught.value.cause.exit_code == 2
+
+
 def test_only_the_first_create_wins(folder):
     assert folder.create("claim", b"first") == b"first"
     assert folder.create("claim", b"second") == b"first"
