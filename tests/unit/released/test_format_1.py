@@ -8,17 +8,32 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
-from quantcal_api.spec import Storage
+from quantcal_api.spec import Spec, Storage
+from quantcal_api.status import Status
 from quantcal_worker.checkpoint.scales import Scales
 from quantcal_worker.report.contents import Report
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.storage import Folder
 from tests.support.channels import stored_profiles
 from tests.support.jobs import artifact, load_spec, report_in
+from tests.unit.operator.world import World
 
 STORED = Path(__file__).with_name("format-1")
 RESULTS = STORED / "results"
+
+
+def stored_job(phase):
+    jobs = yaml.safe_load_all((STORED / "stored-jobs.yaml").read_text())
+    return next(job for job in jobs if job["status"]["phase"] == phase)
+
+
+def met_by_the_operator(job):
+    world = World()
+    world.job = job
+    world.run_pass()
+    return world
 
 
 def test_its_plan_is_found_and_its_partial_results_merge_to_its_artifacts(tmp_path, monkeypatch):
@@ -50,3 +65,26 @@ def test_its_report_opens_whole():
     stored = report_in(RESULTS)
 
     assert json.loads(Report.model_validate(stored).model_dump_json(exclude_unset=True)) == stored
+
+
+@pytest.mark.parametrize("phase", ["Calibrating", "Succeeded", "Failed"])
+@pytest.mark.parametrize(("part", "model"), [("spec", Spec), ("status", Status)])
+def test_its_jobs_open_whole(phase, part, model):
+    stored = stored_job(phase)[part]
+
+    assert json.loads(model.model_validate(stored).model_dump_json(exclude_unset=True)) == stored
+
+
+@pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
+def test_a_job_that_has_ended_is_left_alone(phase):
+    assert met_by_the_operator(stored_job(phase)).writes == []
+
+
+def test_a_job_at_work_goes_on_with_its_own_image_and_names():
+    job = stored_job("Calibrating")
+    image = job["status"]["workerImage"]
+
+    (cluster,) = met_by_the_operator(job).children.values()
+
+    assert cluster["metadata"]["name"] == "qwen3-fp8-8bdae6cc-ray-1"
+    assert cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]["image"] == image
