@@ -17,7 +17,8 @@ image = $(REGISTRY)/quantcal-$(1):$(TAG)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
-.PHONY: test-storage test-install test-images images operator-image worker-image base-image push chart
+.PHONY: test-storage test-in-turn test-install test-images
+.PHONY: images operator-image worker-image base-image push chart
 
 setup: .venv/.installed
 
@@ -32,10 +33,13 @@ $(UV):
 demo: setup
 	$(BIN)/quantcal run --overwrite examples/laptop/job.yaml
 
-# The two slow tiers mostly wait, for imports and for pods, so they run side by side.
+# The engine tier is the longest, so the other CPU tiers take turns beside it.
 test: setup
-	$(MAKE) -j1 lint test-quick test-browser test-storage test-gpu
-	$(MAKE) -j2 --keep-going --output-sync test-engine test-cluster
+	$(MAKE) -j1 lint test-gpu
+	$(MAKE) -j2 --keep-going --output-sync test-engine test-in-turn
+
+test-in-turn:
+	$(MAKE) -j1 test-quick test-browser test-storage test-cluster
 
 lint: setup
 	$(BIN)/ruff check .
