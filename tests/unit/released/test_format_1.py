@@ -29,6 +29,10 @@ def stored_job(phase):
     return next(job for job in jobs if job["status"]["phase"] == phase)
 
 
+def reopened(model, stored):
+    return json.loads(model.model_validate(stored).model_dump_json(exclude_unset=True))
+
+
 def met_by_the_operator(job):
     world = World()
     world.job = job
@@ -64,7 +68,7 @@ def test_its_artifacts_give_the_quantizer_their_ranges_and_channels():
 def test_its_report_opens_whole():
     stored = report_in(RESULTS)
 
-    assert json.loads(Report.model_validate(stored).model_dump_json(exclude_unset=True)) == stored
+    assert reopened(Report, stored) == stored
 
 
 @pytest.mark.parametrize("phase", ["Calibrating", "Succeeded", "Failed"])
@@ -72,7 +76,7 @@ def test_its_report_opens_whole():
 def test_its_jobs_open_whole(phase, part, model):
     stored = stored_job(phase)[part]
 
-    assert json.loads(model.model_validate(stored).model_dump_json(exclude_unset=True)) == stored
+    assert reopened(model, stored) == stored
 
 
 @pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
