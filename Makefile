@@ -17,7 +17,7 @@ image = $(REGISTRY)/quantcal-$(1):$(TAG)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
-.PHONY: test-storage test-in-turn test-install test-images
+.PHONY: test-storage test-queue-1 test-queue-2 test-slow test-install test-images
 .PHONY: images operator-image worker-image base-image push chart
 
 setup: .venv/.installed
@@ -33,12 +33,15 @@ $(UV):
 demo: setup
 	$(BIN)/quantcal run --overwrite examples/laptop/job.yaml
 
-# The engine tier is the longest, so all the rest takes turns beside it.
+# Two queues of about the same length, one for each of two cores.
 test: setup
-	$(MAKE) -j2 --keep-going --output-sync test-engine test-in-turn
+	$(MAKE) -j2 --keep-going --output-sync test-queue-1 test-queue-2
 
-test-in-turn:
-	$(MAKE) -j1 lint test-gpu test-quick test-browser test-storage test-cluster
+test-queue-1:
+	$(MAKE) -j1 lint test-gpu test-engine
+
+test-queue-2:
+	$(MAKE) -j1 test-quick test-browser test-storage test-cluster
 
 lint: setup
 	$(BIN)/ruff check .
@@ -61,6 +64,11 @@ test-engine: setup
 
 test-cluster: setup
 	$(PYTEST) tests/cluster
+
+# Not part of `make test`: it repeats kinds of check that the other tiers make, at a higher cost.
+test-slow: setup
+	$(PYTEST) tests/slow
+	$(PYTEST) tests/cluster -m slow
 
 # Not part of `make test`: building Kueue takes over 10 CPU-minutes.
 test-kueue: setup

@@ -1,4 +1,4 @@
-"""AngelSlim's own hooks and search, from its wheel, for tests and benchmarks to compare with."""
+"""Loads AngelSlim's hooks and search from its wheel, for tests and benchmarks to compare with."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ from quantcal_worker.engine.patches import Patches
 
 
 def _module(folder, name):
-    """Imports it without the packages above it, which need much that is not installed."""
+    """Imports a module without its parent packages, which need much that is not installed."""
     package = types.ModuleType(f"angelslim_{Path(folder).name}")
     package.__path__ = [str(Path(importlib.util.find_spec("angelslim").origin).parent / folder)]
     sys.modules.setdefault(package.__name__, package)
@@ -42,9 +42,9 @@ def as_json(stats):
 
 
 def calibrate(model, prefill, samples):
-    """Its two passes: ranges on every sample, then the per-tensor search on one in eight.
+    """Runs AngelSlim's two passes: ranges on every sample, then the search on one in eight.
 
-    It expects edited copies of vLLM's files to call its expert hook. Here the same seams do.
+    AngelSlim edits vLLM's files to call its expert hook. Here patches at the same places call it.
     """
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner

@@ -21,7 +21,7 @@ import torch
 from benchmarks import angelslim_peer
 from benchmarks.workloads import DEVICE, TINY, WORKLOADS, enliven
 from quantcal_api.spec import Spec
-from quantcal_worker.ranks.rank import Rank
+from quantcal_worker.calibration.rank import Rank
 from quantcal_worker.stages.prepare import prepare
 
 ROUNDS = 3
@@ -54,18 +54,18 @@ def planned_rank(model, rows, prompts, variant, output):
             "output": {"uri": str(output)},
         }
     )
-    return Rank(spec, prepare(spec).plan)
+    return Rank(prepare(spec))
 
 
 @contextmanager
-def tapped(rank):
-    rank.replica.attach_taps(rank.plan.engine)
+def hooked(rank):
+    rank.replica.attach_hooks(rank.plan.engine)
     yield
     rank.replica.llm.collective_rpc("detach")
 
 
 def calibrate(rank):
-    """The calibrate stage once the engine is up: from reading tokens to the last stored unit."""
+    """Runs the calibrate stage on a started engine, from reading tokens to the last stored unit."""
     for unit in rank.plan.units:
         rank.run(unit)
     rank.flush()
@@ -116,12 +116,12 @@ def time_angelslim(llm, samples):
 
 
 def take_turns(llm, samples, ranks):
-    """So that heat and clock speed treat the variants alike."""
+    """Times the variants in turn, so that heat and clock speed treat them alike."""
     times = {variant: [] for variant in (PLAIN, *ranks)}
     for _ in range(1 + ROUNDS):
         times[PLAIN].append(seconds(prefill, llm, samples))
         for variant, rank in ranks.items():
-            with tapped(rank):
+            with hooked(rank):
                 times[variant].append(seconds(calibrate, rank))
     return {variant: taken[1:] for variant, taken in times.items()}  # The first round compiles.
 

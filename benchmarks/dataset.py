@@ -48,7 +48,7 @@ def write_parquet(path, rows, size):
 def choose(path, seed):
     from quantcal_api.spec import Spec
     from quantcal_worker.dataset.samples import read_samples
-    from quantcal_worker.source.model import SourceModel
+    from quantcal_worker.model.source import SourceModel
 
     dataset = {"uri": path, "samples": SAMPLES, "seed": json.loads(seed)}
     spec = Spec(model={"uri": str(Path(path).parent)}, dataset=dataset, output={"uri": "unused"})
@@ -87,9 +87,9 @@ def main(arguments=None):
             print(f"{suffix}: cat takes {time.perf_counter() - start:.2f} s")
             for seed in (None, 1):
                 for path in (small, large):
-                    taken, size = measure(path, seed), path.stat().st_size / 1e6
+                    taken, size = measure(path, seed), path.stat().st_size / 2**20
                     print(
-                        f"  {size:6,.0f} MB, seed {seed}: {taken['wall']:.2f} s"
+                        f"  {size:6,.0f} MiB, seed {seed}: {taken['wall']:.2f} s"
                         f", {taken['cpu']:.2f} s of CPU, {taken['MiB']:.0f} MiB",
                         flush=True,
                     )

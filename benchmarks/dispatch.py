@@ -1,4 +1,4 @@
-"""How busy 16 simulated ranks of uneven speed stay, on units of uneven length.
+"""Measures how busy 16 simulated ranks of uneven speed stay, on units of uneven length.
 
 Usage: python -m benchmarks.dispatch [--seeds 100]
 """
@@ -7,18 +7,18 @@ import argparse
 import random
 
 from quantcal_worker.planning.units import cut_into_units
-from tests.support.simulation import SimulatedCrew
+from tests.support.simulation import SimulatedPool
 
 RANKS = 16
 
 
 def busy_share(samples, seed):
-    """Rows of 1,024 to 16,384 tokens, on ranks of which the fastest is twice the slowest."""
+    """Runs rows of 1,024 to 16,384 tokens, on ranks of which the fastest is twice the slowest."""
     generator = random.Random(seed)
     lengths = [generator.randint(1024, 16384) for _ in range(samples)]
-    crew = SimulatedCrew([1 + rank / (RANKS - 1) for rank in range(RANKS)])
-    crew.work_through(cut_into_units(lengths, batch_tokens=16384, searched=64))
-    return sum(crew.busy) / (RANKS * crew.now)
+    pool = SimulatedPool([1 + rank / (RANKS - 1) for rank in range(RANKS)])
+    pool.work_through(cut_into_units(lengths, batch_tokens=16384, searched=64))
+    return sum(pool.busy) / (RANKS * pool.now)
 
 
 def main(arguments=None):

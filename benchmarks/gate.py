@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from quantcal_api.outcome import Cause, ExitCode
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from tests.support.checkout import ROOT
 from tests.support.jobs import report_in, run_here, write_spec
 

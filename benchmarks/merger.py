@@ -18,19 +18,19 @@ import numpy as np
 import torch
 
 from benchmarks.workloads import HY3
-from quantcal_worker.collect import torch_kernels
-from quantcal_worker.collect.collector import Collector, Share
-from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.engine.observers import torch_kernels
+from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
 from quantcal_worker.planning.units import BATCHES_PER_UNIT
 from quantcal_worker.stages.prepare import prepare
-from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, Moments
+from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, HessianBlocks
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
+from quantcal_worker.workspace.workspace import Workspace
 from tests.support.jobs import QUANTCAL, load_spec, write_spec
 from tests.support.rows import write_rows
 
 LAYERS, EXPERTS, HEADS, HEAD_SIZE, TOP_K = 80, 192, 8, 128, 8
 HIDDEN, EXPERT_WIDTH, WEIGHT_BYTES = 4096, 1536, 590e9
-# By the width of the input, where its channels are collected.
+# Each linear module has the width of its input, or None if its channels are not collected.
 LINEARS = {
     "self_attn.qkv_proj": HIDDEN,
     "self_attn.o_proj": 64 * HEAD_SIZE,
@@ -55,28 +55,32 @@ def write_job(folder, layers, rows, tokens):
 
 
 def one_cache(tokens):
-    """A unit's worth of keys whose channels differ in size, as real ones do."""
+    """Returns a unit's worth of keys whose channels differ in size, as real ones do."""
     site = Site("cache", Kind.KV, HEADS, HEAD_SIZE, "bfloat16")
-    collector = Collector([Share(site, range(HEADS))], torch.device("cpu"), torch_kernels)
-    collector.begin(histograms=True)
+    observer = ActivationObserver(
+        [SiteShard(site, range(HEADS))], torch.device("cpu"), torch_kernels
+    )
+    observer.begin(histograms=True)
     channels = torch.randn(HEADS, HEAD_SIZE).exp()
-    collector.see_heads("cache", (torch.randn(tokens, HEADS, HEAD_SIZE) * channels).bfloat16())
-    return collector.read()["cache"]
+    observer.observe_heads("cache", (torch.randn(tokens, HEADS, HEAD_SIZE) * channels).bfloat16())
+    return observer.read()["cache"]
 
 
 def pooled_channels(width, unit, random):
-    peaks = random.uniform(1, 9, width).astype(np.float32)
+    amax = random.uniform(1, 9, width).astype(np.float32)
     if not unit.moments:
-        return Channels(peaks, None)
+        return Channels(amax, None)
     shape = width // WIDEST_BLOCK, WIDEST_BLOCK * (WIDEST_BLOCK - 1) // 2
     correlations = random.integers(-3000, 3000, shape, np.int16)
-    return Channels(peaks, Moments(peaks[None] ** 2, np.array([unit.tokens]), correlations))
+    return Channels(amax, HessianBlocks(amax[None] ** 2, np.array([unit.tokens]), correlations))
 
 
 def channels_by_expert(routed, unit, random):
     if not unit.moments:
         return None
-    return Channels(None, Moments(random.random((EXPERTS, EXPERT_WIDTH), np.float32), routed, None))
+    return Channels(
+        None, HessianBlocks(random.random((EXPERTS, EXPERT_WIDTH), np.float32), routed, None)
+    )
 
 
 def partial_result(unit, layers, caches, random):
@@ -104,8 +108,8 @@ def partial_result(unit, layers, caches, random):
     return {each.site.name: each for each in seen}
 
 
-def megabytes(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e6
+def mebibytes(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 2**20
 
 
 def measure(folder, layers, rows, tokens):
@@ -118,7 +122,7 @@ def measure(folder, layers, rows, tokens):
     random = np.random.default_rng(0)
     for unit in plan.units:
         work.write_partial(unit, partial_result(unit, layers, caches, random))
-    size = megabytes(work.folder.path / "partials")  # The merger removes them.
+    size = mebibytes(work.folder.path / "partials")  # The merger removes them.
 
     start = time.perf_counter()
     subprocess.run([*QUANTCAL, "merge", job], check=True)
@@ -126,11 +130,11 @@ def measure(folder, layers, rows, tokens):
     # Linux starts a child's peak at its parent's size, so this can only overstate it.
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
     summed = sum(unit.moments for unit in plan.units)
-    share = size * 1e6 / (WEIGHT_BYTES * layers / LAYERS)
-    print(f"{len(plan.units)} units, {summed} of them with moments")
-    print(f"partial results: {size:,.0f} MB, {share:.2%} of the weights")
+    fraction = size * 2**20 / (WEIGHT_BYTES * layers / LAYERS)
+    print(f"{len(plan.units)} units, {summed} of them with Hessian blocks")
+    print(f"partial results: {size:,.0f} MiB, {fraction:.2%} of the weights")
     print(f"merged in {seconds:.0f} s, with a peak of at most {peak:.2f} GiB")
-    print(f"artifacts: {megabytes(folder / 'out/calibration'):,.0f} MB")
+    print(f"artifacts: {mebibytes(folder / 'out/calibration'):,.0f} MiB")
 
 
 def main(arguments=None):

@@ -3,7 +3,7 @@
     python -m benchmarks.quantizer [--layers 30] [--folder DIR] [--tiny]
 
 The source has Llama-3-8B's width and random weights, and the statistics come from random inputs.
-It needs about 1.2 GB of disk for each layer.
+It needs about 1.1 GiB of disk for each layer.
 """
 
 import argparse
@@ -51,9 +51,9 @@ def measure(folder, config, layers):
     copying, _ = timed("cp", "-r", "--reflink=never", source, folder / "copy")
     shutil.rmtree(folder / "copy")
     seconds, memory = timed(*QUANTCAL, "quantize", job)
-    size = sum(file.stat().st_size for file in source.iterdir()) / 1e9
+    size = sum(file.stat().st_size for file in source.iterdir()) / 2**30
     print(
-        f"{layers} layers, {size:.1f} GB, on {DEVICE}: {seconds:.1f} s, "
+        f"{layers} layers, {size:.1f} GiB, on {DEVICE}: {seconds:.1f} s, "
         f"or {seconds / copying:.2f}x the {copying:.1f} s of cp, in at most {memory:.3f} GiB",
         flush=True,
     )

@@ -46,7 +46,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Calibrates a language model and writes a quantized checkpoint of it.
+        description: A job that calibrates a language model and writes a quantized checkpoint.
         type: object
         required:
         - spec
@@ -61,7 +61,7 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to compute, and where.
+            description: What the job computes, and where.
             required:
             - model
             - output
@@ -124,7 +124,9 @@ spec:
                 description: The model to calibrate, as safetensors.
                 properties:
                   uri:
-                    description: hf://ORG/NAME, s3://, gs://, az://, pvc://CLAIM/PATH, or a folder beside the job file.
+                    description: 'The model is read from hf://ORG/NAME, s3://, gs://, az://, pvc://CLAIM/PATH, or a folder
+
+                      beside the job file.'
                     maxLength: 2048
                     minLength: 1
                     type: string
@@ -132,16 +134,18 @@ spec:
                     maxLength: 255
                     minLength: 1
                     type: string
-                    description: A branch, tag or commit, for hf:// only. The plan resolves it to a commit.
+                    description: The branch, tag or commit of an hf:// model. The plan resolves it to a commit.
                   trustRemoteCode:
-                    description: Run Python code that comes with the model.
+                    description: Allows the Python code that comes with the model to run.
                     type: boolean
                     default: false
                   cacheClaim:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: A PersistentVolumeClaim that all pods share. It is filled before any GPU is held.
+                    description: 'A PersistentVolumeClaim in which all pods share the model. It is filled before any GPU is
+
+                      held.'
               dataset:
                 required:
                 - uri
@@ -150,17 +154,17 @@ spec:
                 - message: 'uri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod, and
                     vanish with it'
                   rule: '!has(self.uri) || (self.uri.matches(''^[a-z0-9]+://[^/.]'') && !self.uri.startsWith(''file:''))'
-                description: The prompts to calibrate on. Required, unless there is calibration.from.
+                description: The prompts to calibrate on. They are required unless calibration.from is set.
                 properties:
                   uri:
-                    description: 'A file, a folder, a glob, or hf://datasets/ORG/NAME[@REVISION][/PATH]. It holds JSON Lines,
+                    description: 'The rows are read from a file, a folder, a glob, or hf://datasets/ORG/NAME[@REVISION][/PATH].
 
-                      a JSON array, Parquet, CSV or plain text.'
+                      A file holds JSON Lines, a JSON array, Parquet, CSV or plain text.'
                     maxLength: 2048
                     minLength: 1
                     type: string
                   samples:
-                    description: 'How many rows to use: the first ones, or a random sample when `seed` is set.'
+                    description: The number of rows to use. They are the first ones, unless `seed` is set.
                     maximum: 1000000
                     minimum: 1
                     type: integer
@@ -169,12 +173,15 @@ spec:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: Longer rows are cut to this many tokens. By default 16384, or the model's limit if lower.
+                    description: 'Longer rows are cut to this many tokens. The default is 16384, or the model''s limit if
+                      that
+
+                      is lower.'
                   seed:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: Draw the rows of `uri` at random, repeatably.
+                    description: Draws the rows of `uri` at random, in a way that the same seed repeats.
                   format:
                     enum:
                     - json
@@ -184,17 +191,17 @@ spec:
                     - tsv
                     - text
                     type: string
-                    description: How the files are read. By default their names and first bytes tell.
+                    description: The format of the files. By default their extensions tell it.
                   column:
                     maxLength: 255
                     minLength: 1
                     type: string
-                    description: 'The field that holds each row''s text, messages or token ids. By default the row''s form
-                      is
+                    description: 'The field that holds each row''s text, messages or token ids. By default it is found from
+                      the
 
-                      told from its fields.'
+                      row''s field names.'
                   skipBadRows:
-                    description: Count bad rows and take later ones in their place. Without this the first fails the job.
+                    description: Counts bad rows and takes later ones in their place. Otherwise a bad row fails the job.
                     type: boolean
                     default: false
               parallelism:
@@ -206,7 +213,7 @@ spec:
                   rule: self.tensorParallel <= self.gpusPerNode || self.placementStrategy != 'STRICT_PACK'
                 - message: a tensorParallel above gpusPerNode must be a multiple of it
                   rule: self.tensorParallel <= self.gpusPerNode || self.tensorParallel % self.gpusPerNode == 0
-                description: How calibration is spread over GPUs.
+                description: These settings spread calibration over GPUs.
                 default:
                   dataParallel: 1
                   tensorParallel: 1
@@ -214,19 +221,21 @@ spec:
                   placementStrategy: PACK
                 properties:
                   dataParallel:
-                    description: Replicas of the model. It changes how long a job takes, never its results.
+                    description: 'The number of replicas of the model. It changes how long a job takes, and never its
+
+                      results.'
                     maximum: 256
                     minimum: 1
                     type: integer
                     default: 1
                   tensorParallel:
-                    description: GPUs in each replica.
+                    description: The number of GPUs in each replica.
                     maximum: 256
                     minimum: 1
                     type: integer
                     default: 1
                   gpusPerNode:
-                    description: A replica wider than this spans hosts.
+                    description: A replica with more GPUs than this spans several nodes.
                     maximum: 256
                     minimum: 1
                     type: integer
@@ -234,11 +243,11 @@ spec:
                   gpuMemory:
                     pattern: ^[1-9][0-9]{0,6}(Mi|Gi|G)$
                     type: string
-                    description: 'The memory of each GPU, such as 80Gi. With it, a model that cannot fit is refused before
+                    description: 'The memory of each GPU, such as 80Gi. If it is set, a model that cannot fit is refused before
 
-                      any GPU is held. On one machine it is found out.'
+                      any GPU is held. A run on one machine detects it.'
                   placementStrategy:
-                    description: How Ray places the GPUs of one replica.
+                    description: The strategy of the Ray placement group that holds a replica's GPUs.
                     enum:
                     - PACK
                     - STRICT_PACK
@@ -250,12 +259,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'A replica that is silent for this long loses its unit to another. By default 15 minutes
+                    description: 'If a replica reports nothing for this long, another takes over its unit of work. The default
 
-                      on GPUs and 6 hours on CPUs.'
+                      is 15 minutes on GPUs and 6 hours on CPUs.'
               engine:
                 type: object
-                description: How vLLM runs the model.
+                description: These settings say how vLLM runs the model.
                 default:
                   device: auto
                   dtype: auto
@@ -264,7 +273,9 @@ spec:
                   dummyWeights: false
                 properties:
                   device:
-                    description: In a cluster auto means cuda. On one machine it means cuda if there is a GPU.
+                    description: 'The device that runs the model. In a cluster `auto` means `cuda`. On one machine it means
+
+                      `cuda` if there is a GPU.'
                     enum:
                     - auto
                     - cuda
@@ -272,7 +283,10 @@ spec:
                     type: string
                     default: auto
                   dtype:
-                    description: auto is the checkpoint's type on a GPU and float32 on a CPU.
+                    description: 'The type that the model computes in. `auto` means the model''s own on a GPU, and `float32`
+                      on
+
+                      a CPU.'
                     enum:
                     - auto
                     - bfloat16
@@ -288,7 +302,7 @@ spec:
                     minimum: 0
                     default: 0.85
                   maxBatchedTokens:
-                    description: Tokens in one forward pass.
+                    description: The most tokens in one forward pass.
                     maximum: 1048576
                     minimum: 16
                     type: integer
@@ -298,7 +312,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   dummyWeights:
-                    description: Use random weights, for dry runs and benchmarks. The manifest says so.
+                    description: Uses random weights, for dry runs and benchmarks. The manifest records this.
                     type: boolean
                     default: false
               calibration:
@@ -307,7 +321,7 @@ spec:
                 - message: 'from must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod, and
                     vanish with it'
                   rule: '!has(self.from) || (self.from.matches(''^[a-z0-9]+://[^/.]'') && !self.from.startsWith(''file:''))'
-                description: Which statistics are collected.
+                description: These settings choose the statistics that are collected.
                 default:
                   collect: auto
                   mtp: auto
@@ -318,16 +332,20 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
-                    description: A folder of statistics, ours or AngelSlim's. They are used, and nothing is calibrated.
+                    description: 'A folder of statistics from quantcal or AngelSlim, which the job uses instead of
+
+                      calibrating.'
                   collect:
-                    description: auto collects what the quantization needs, and all what any later one could.
+                    description: '`auto` collects the statistics that this job needs. `all` collects those that any later
+
+                      quantization could need.'
                     enum:
                     - auto
                     - all
                     type: string
                     default: auto
                   mtp:
-                    description: Calibrate the multi-token prediction layer too. auto does so if the checkpoint has one.
+                    description: Calibrates the multi-token prediction layer too. `auto` does so if the model has one.
                     enum:
                     - auto
                     - enabled
@@ -344,7 +362,7 @@ spec:
                       granularity: per-tensor
                     properties:
                       granularity:
-                        description: Whether K and V get no range, one a layer, or one a head.
+                        description: Keys and values get no range, one range a layer, or one range a head.
                         enum:
                         - none
                         - per-tensor
@@ -356,13 +374,13 @@ spec:
                         x-kubernetes-validations:
                         - message: minMultiplier must not exceed maxMultiplier
                           rule: self.minMultiplier <= self.maxMultiplier
-                        description: Choose each scale by its squared error. Without this, a scale is amax / 448.
+                        description: Chooses each scale by its squared error. Otherwise a scale is amax / 448.
                         properties:
                           samples:
                             maximum: 1000000
                             minimum: 1
                             type: integer
-                            description: Search on the first this many samples. By default, on all of them.
+                            description: The search uses only this many of the first samples. By default it uses all.
                           minMultiplier:
                             description: The smallest multiple of the base scale to try.
                             exclusiveMinimum: true
@@ -376,7 +394,7 @@ spec:
                             minimum: 0
                             default: 16
                           steps:
-                            description: How many multipliers to try, evenly spaced in logarithm.
+                            description: The number of multipliers to try. They are evenly spaced on a log scale.
                             maximum: 1000
                             minimum: 1
                             type: integer
@@ -398,6 +416,8 @@ spec:
                   rule: self.scheme != 'int8-dynamic' || self.format in ['compressed-tensors', 'sglang', 'ascend']
                 - message: 'the scheme int8-pdmix needs one of these formats: ascend'
                   rule: self.scheme != 'int8-pdmix' || self.format in ['ascend']
+                - message: 'the scheme w8a16 needs one of these formats: compressed-tensors'
+                  rule: self.scheme != 'w8a16' || self.format in ['compressed-tensors']
                 - message: 'the scheme w4a8 needs one of these formats: compressed-tensors, slimquant'
                   rule: self.scheme != 'w4a8' || self.format in ['compressed-tensors', 'slimquant']
                 - message: 'the scheme w4a16 needs one of these formats: compressed-tensors'
@@ -406,10 +426,26 @@ spec:
                   rule: '!has(self.kvCache) || self.format in [''compressed-tensors'', ''fp8'', ''angelslim'']'
                 - message: a dynamic kvCache needs the angelslim format
                   rule: '!has(self.kvCache) || self.format == ''angelslim'' || !(''dynamic'' in [self.kvCache.k, self.kvCache.v])'
-                - message: the loader of w4a8 takes only a groupSize of 128
-                  rule: '!has(self.groupSize) || self.groupSize == 128 || self.scheme != ''w4a8'''
-                - message: groupSize applies only to 4-bit schemes in compressed-tensors
-                  rule: '!has(self.groupSize) || (self.scheme.startsWith(''w4'') && self.format != ''slimquant'')'
+                - message: 'the scheme fp8-static has no groups: remove groupSize'
+                  rule: self.scheme != 'fp8-static' || !has(self.groupSize)
+                - message: 'the scheme fp8-dynamic has no groups: remove groupSize'
+                  rule: self.scheme != 'fp8-dynamic' || !has(self.groupSize)
+                - message: 'the scheme fp8-block has no groups: remove groupSize'
+                  rule: self.scheme != 'fp8-block' || !has(self.groupSize)
+                - message: 'the scheme int8-static has no groups: remove groupSize'
+                  rule: self.scheme != 'int8-static' || !has(self.groupSize)
+                - message: 'the scheme int8-dynamic has no groups: remove groupSize'
+                  rule: self.scheme != 'int8-dynamic' || !has(self.groupSize)
+                - message: 'the scheme int8-pdmix has no groups: remove groupSize'
+                  rule: self.scheme != 'int8-pdmix' || !has(self.groupSize)
+                - message: the scheme w8a16 takes only a groupSize of 128 or 64 or 32, and only in compressed-tensors
+                  rule: self.scheme != 'w8a16' || !has(self.groupSize) || (self.groupSize in [128, 64, 32] && self.format
+                    in ['compressed-tensors'])
+                - message: the scheme w4a8 takes only a groupSize of 128, and only in compressed-tensors
+                  rule: self.scheme != 'w4a8' || !has(self.groupSize) || (self.groupSize in [128] && self.format in ['compressed-tensors'])
+                - message: the scheme w4a16 takes only a groupSize of 128 or 64 or 32, and only in compressed-tensors
+                  rule: self.scheme != 'w4a16' || !has(self.groupSize) || (self.groupSize in [128, 64, 32] && self.format
+                    in ['compressed-tensors'])
                 description: The checkpoint to write. Without this, the job ends with the calibration artifacts.
                 properties:
                   scheme:
@@ -421,6 +457,7 @@ spec:
                     - int8-static
                     - int8-dynamic
                     - int8-pdmix
+                    - w8a16
                     - w4a8
                     - w4a16
                     type: string
@@ -437,17 +474,17 @@ spec:
                     default: compressed-tensors
                   kvCache:
                     type: object
-                    description: Write scales for an FP8 KV cache.
+                    description: Writes scales for an FP8 KV cache.
                     properties:
                       k:
-                        description: How keys are scaled. Only the angelslim format has dynamic, which writes no scale.
+                        description: Keys get a `static` scale, or none if `dynamic`, which needs the angelslim format.
                         enum:
                         - static
                         - dynamic
                         type: string
                         default: static
                       v:
-                        description: How values are scaled.
+                        description: Values get a `static` scale, or none if `dynamic`.
                         enum:
                         - static
                         - dynamic
@@ -458,29 +495,37 @@ spec:
                         - per-tensor
                         - per-head
                         type: string
-                        description: One scale for a layer's keys, or one for each head. By default, as they were calibrated.
+                        description: Keys get one scale a layer, or one a head. The default follows the calibration.
                       vGranularity:
                         enum:
                         - per-tensor
                         - per-head
                         type: string
-                        description: The same for values. Only in the angelslim format can it differ from the keys'.
+                        description: 'Values get one scale a layer, or one a head. Only the angelslim format lets this differ
+                          from
+
+                          `kGranularity`.'
                   groupSize:
                     enum:
                     - 32
                     - 64
                     - 128
                     type: integer
-                    description: Weights that share a scale in w4a16. By default the most that divide every input.
+                    description: 'The number of weights that share a scale, if the scheme has groups. The default is the
+
+                      largest that fits the model.'
                   modules:
-                    description: The linear modules to quantize, less those in `ignore`.
+                    description: The linear modules to quantize, apart from those in `ignore`.
                     enum:
                     - all
                     - routed-experts
                     type: string
                     default: all
                   ignore:
-                    description: 'Modules to leave as they are: a name, its dotted suffix, or `re:` and a pattern.'
+                    description: 'The modules to leave unquantized. Each entry is a name, a dotted suffix of one, or `re:`
+                      and
+
+                      a pattern.'
                     items:
                       maxLength: 512
                       minLength: 1
@@ -488,26 +533,26 @@ spec:
                     maxItems: 1024
                     type: array
                   smoothing:
-                    description: Move outliers from the inputs into the weights, in the schemes that gain by it.
+                    description: Moves outliers from the inputs into the weights, in the schemes that gain by it.
                     type: boolean
                     default: true
                   clipping:
-                    description: Choose 4-bit scales by the error that they cause, rather than by the largest weight.
+                    description: Chooses 4-bit scales by the error that they cause, rather than by the largest weight.
                     type: boolean
                     default: true
                   errorFeedback:
-                    description: Let later weights make up for the rounding of earlier ones, as GPTQ does.
+                    description: Lets later weights make up for the rounding of earlier ones, as GPTQ does.
                     type: boolean
                     default: true
                   parallelism:
-                    description: Pods that share the work. It never changes the checkpoint.
+                    description: The number of pods that share the work. It never changes the checkpoint.
                     maximum: 256
                     minimum: 1
                     type: integer
                     default: 1
               verification:
                 type: object
-                description: How the checkpoint is measured, and what it must pass.
+                description: These settings say how the checkpoint is measured, and what it must pass.
                 default:
                   enabled: true
                   dataset:
@@ -516,14 +561,16 @@ spec:
                   allowEmulation: false
                 properties:
                   enabled:
-                    description: Publish the checkpoint only once vLLM has served it and it has passed.
+                    description: Publishes the checkpoint only after vLLM has served it and it has passed.
                     type: boolean
                     default: true
                   tensorParallel:
                     maximum: 256
                     minimum: 1
                     type: integer
-                    description: GPUs for the checkpoint. By default the most, up to the source's, that can serve it.
+                    description: 'The number of GPUs that serve the checkpoint. The default is the most that can, up to
+
+                      parallelism.tensorParallel.'
                   dataset:
                     type: object
                     x-kubernetes-validations:
@@ -532,7 +579,7 @@ spec:
                     - message: 'uri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod,
                         and vanish with it'
                       rule: '!has(self.uri) || (self.uri.matches(''^[a-z0-9]+://[^/.]'') && !self.uri.startsWith(''file:''))'
-                    description: The rows to measure on.
+                    description: The rows to measure on. This takes the same fields as spec.dataset.
                     default:
                       samples: 32
                       skipBadRows: false
@@ -541,11 +588,12 @@ spec:
                         maxLength: 2048
                         minLength: 1
                         type: string
-                        description: 'A dataset. By default, the rows of spec.dataset that calibration does not use, with
+                        description: 'By default the rows are those of spec.dataset that calibration does not use. If those
+                          have
 
-                          built-in text or rows held back from calibration if they have under 1,024 tokens.'
+                          under 1,024 tokens, built-in text or rows held back from calibration are used.'
                       samples:
-                        description: How many rows to measure on.
+                        description: The number of rows to measure on.
                         maximum: 10000
                         minimum: 1
                         type: integer
@@ -554,12 +602,15 @@ spec:
                         maximum: 131072
                         minimum: 3
                         type: integer
-                        description: Longer rows are cut to this many tokens. By default 2048, or the model's limit if lower.
+                        description: 'Longer rows are cut to this many tokens. The default is 2048, or the model''s limit
+                          if that is
+
+                          lower.'
                       seed:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
-                        description: Draw the rows of `uri` at random, repeatably.
+                        description: Draws the rows of `uri` at random, in a way that the same seed repeats.
                       format:
                         enum:
                         - json
@@ -569,62 +620,61 @@ spec:
                         - tsv
                         - text
                         type: string
-                        description: How the files are read. By default their names and first bytes tell.
+                        description: The format of the files. By default their extensions tell it.
                       column:
                         maxLength: 255
                         minLength: 1
                         type: string
-                        description: 'The field that holds each row''s text, messages or token ids. By default the row''s
-                          form is
+                        description: 'The field that holds each row''s text, messages or token ids. By default it is found
+                          from the
 
-                          told from its fields.'
+                          row''s field names.'
                       skipBadRows:
-                        description: Count bad rows and take later ones in their place. Without this the first fails the job.
+                        description: Counts bad rows and takes later ones in their place. Otherwise a bad row fails the job.
                         type: boolean
                         default: false
                   maxKl:
                     minimum: 0
                     type: number
-                    description: 'Fail above this mean KL divergence from the source, in nats for each token. Each
+                    description: 'The job fails above this mean KL divergence from the source model, in nats a token. Each
 
                       scheme has its own default.'
                   maxPerplexityIncrease:
                     minimum: 0
                     type: number
-                    description: 'Fail if perplexity grows by more than this share. Each scheme has its own default, which
-                      is
+                    description: 'The job fails if perplexity grows by more than this fraction. Each scheme has its own
 
-                      at most 0.2.'
+                      default, which is at most 0.2.'
                   allowEmulation:
-                    description: 'Publish a checkpoint that the engine has no kernel for on these GPUs, if it passes when
+                    description: 'Publishes a checkpoint that vLLM has no kernel for on these GPUs, if it passes when emulated.
 
-                      emulated. Without this such a checkpoint fails.'
+                      Otherwise such a checkpoint fails.'
                     type: boolean
                     default: false
                   serving:
                     type: object
-                    description: Also measure the throughput and latency of both models.
+                    description: Also measures the throughput and latency of the source model and the checkpoint.
                     properties:
                       requests:
-                        description: How many requests are timed.
+                        description: The number of requests that are timed.
                         maximum: 100000
                         minimum: 1
                         type: integer
                         default: 64
                       concurrency:
-                        description: How many are sent together.
+                        description: The number of requests that are sent together.
                         maximum: 1024
                         minimum: 1
                         type: integer
                         default: 16
                       inputLength:
-                        description: Tokens in each prompt.
+                        description: The number of tokens in each prompt.
                         maximum: 1048576
                         minimum: 1
                         type: integer
                         default: 512
                       outputLength:
-                        description: Tokens generated for each.
+                        description: The number of tokens generated for each request.
                         maximum: 1048576
                         minimum: 2
                         type: integer
@@ -647,7 +697,7 @@ spec:
                 - message: 'modelUri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod,
                     and vanish with it'
                   rule: '!has(self.modelUri) || (self.modelUri.matches(''^[a-z0-9]+://[^/.]'') && !self.modelUri.startsWith(''file:''))'
-                description: Where the results go.
+                description: These settings say where the results go.
                 properties:
                   uri:
                     description: The folder that receives calibration/, model/, work/ and the report.
@@ -658,18 +708,18 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
-                    description: Write the calibration artifacts here instead.
+                    description: The calibration artifacts go here, instead of calibration/.
                   modelUri:
                     maxLength: 2048
                     minLength: 1
                     type: string
-                    description: Write the checkpoint here instead.
+                    description: The checkpoint goes here, instead of model/.
                   overwrite:
-                    description: Replace the results of a different job. Without this only rejected ones are replaced.
+                    description: Replaces the results of a different job. Otherwise only rejected results are replaced.
                     type: boolean
                     default: false
                   keepWork:
-                    description: Keep the prompts' token ids and the partial results in work/ after the job succeeds.
+                    description: Keeps the prompts' token ids and the partial results in work/ after the job succeeds.
                     type: boolean
                     default: false
                   copyFiles:
@@ -682,7 +732,7 @@ spec:
                     type: array
               storage:
                 type: object
-                description: How object storage is reached.
+                description: These settings say how object storage is reached.
                 properties:
                   secretName:
                     maxLength: 253
@@ -698,10 +748,12 @@ spec:
                     maxLength: 65536
                     pattern: '-----BEGIN CERTIFICATE-----'
                     type: string
-                    description: Certificates to trust for object storage besides the system's, as PEM text.
+                    description: Certificates to trust for object storage and the Hub besides the system's, as PEM text.
               pods:
                 type: object
-                description: Settings for the job's pods. A run on one machine ignores them.
+                description: 'These settings apply to all of the job''s pods. Each role, from `prepare` to `verify`, takes
+
+                  the same settings for its own pods. A run on one machine ignores them.'
                 default:
                   rdma: false
                 properties:
@@ -709,14 +761,14 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The worker image. By default, the one that the operator was installed with.
+                    description: The worker image. The default is the one that the operator was installed with.
                   imagePullPolicy:
                     enum:
                     - Always
                     - IfNotPresent
                     - Never
                     type: string
-                    description: When the image is pulled.
+                    description: The policy for pulling the image.
                   imagePullSecrets:
                     description: Secrets for pulling the image.
                     items:
@@ -725,7 +777,7 @@ spec:
                       type: object
                       properties:
                         name:
-                          description: An object in the job's namespace.
+                          description: The name of an object in the job's namespace.
                           maxLength: 253
                           minLength: 1
                           type: string
@@ -736,12 +788,47 @@ spec:
                     minLength: 1
                     type: string
                     description: The account for workload identity. Its Kubernetes API token is never mounted.
+                  securityContext:
+                    type: object
+                    description: The user and the groups that the pod runs as. By default none is set.
+                    properties:
+                      runAsUser:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: The user id. The default is the one that the platform assigns, or else the image's.
+                      runAsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: The primary group id. The default is the user's own group.
+                      fsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                          that
+
+                          belongs to root, and not for one with other people''s files.'
+                      supplementalGroups:
+                        description: 'Further groups of the user, such as one that may write a shared claim. These change
+                          no file''s
+
+                          ownership.'
+                        items:
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        maxItems: 64
+                        type: array
                   resources:
                     type: object
-                    description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                    description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                      tensorParallel.'
                     properties:
                       requests:
-                        description: What the scheduler reserves.
+                        description: The amounts that the scheduler reserves.
                         type: object
                         additionalProperties:
                           anyOf: &id002
@@ -749,7 +836,7 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: What the pod may not exceed.
+                        description: The amounts that the pod may not exceed.
                         type: object
                         additionalProperties:
                           anyOf: &id003
@@ -768,7 +855,7 @@ spec:
                       properties:
                         key:
                           type: string
-                          description: The taint's key. Without this, any key.
+                          description: The taint's key. By default any key matches.
                         operator:
                           description: Whether the taint's value must match.
                           enum: &id004
@@ -785,14 +872,14 @@ spec:
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The taint's effect. Without this, any effect.
+                          description: The taint's effect. By default any effect matches.
                         tolerationSeconds:
                           type: integer
                           description: How long the pod stays after a NoExecute taint appears.
                     maxItems: 64
                     type: array
                   affinity:
-                    description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                    description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   priorityClassName:
@@ -821,9 +908,9 @@ spec:
                     additionalProperties:
                       type: string
                   env:
-                    description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray, and
+                    description: 'Further environment variables. They cannot replace HOME, the variables that join a pod to
 
-                      those that turn telemetry off.'
+                      Ray, or those that turn telemetry off.'
                     items:
                       required: &id006
                       - name
@@ -839,12 +926,12 @@ spec:
                           type: string
                         value:
                           type: string
-                          description: 'Its text, taken literally: $(NAME) is not expanded.'
+                          description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                         valueFrom:
                           required: &id008
                           - secretKeyRef
                           type: object
-                          description: Where to read it instead.
+                          description: The source of the variable's value, if `value` is not set.
                           properties:
                             secretKeyRef:
                               required: &id009
@@ -854,12 +941,12 @@ spec:
                               description: A key of a Secret.
                               properties:
                                 name:
-                                  description: An object in the job's namespace.
+                                  description: The name of an object in the job's namespace.
                                   maxLength: 253
                                   minLength: 1
                                   type: string
                                 key:
-                                  description: One of its keys.
+                                  description: The key to read from the object.
                                   maxLength: 253
                                   minLength: 1
                                   type: string
@@ -878,33 +965,34 @@ spec:
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           type: string
                         readOnly:
-                          description: Mount it for reading only.
+                          description: Mounts the claim for reading only.
                           type: boolean
                           default: true
                     maxItems: 16
                     type: array
                   rdma:
-                    description: 'Let Ray''s workers pin memory, as RDMA needs. They then run as root with IPC_LOCK, which
+                    description: 'Lets Ray''s workers pin memory, as RDMA needs. They then run as root with IPC_LOCK, which
+                      Pod
 
-                      Pod Security allows only at the level `privileged`.'
+                      Security allows only at the level `privileged`.'
                     type: boolean
                     default: false
                   prepare:
                     type: object
-                    description: For the pod that checks the input and makes the plan.
+                    description: Settings for the pod that checks the input and makes the plan.
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: &id011
                         - Always
                         - IfNotPresent
                         - Never
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -912,7 +1000,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -923,18 +1011,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -951,7 +1074,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -963,14 +1086,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -999,10 +1122,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1015,11 +1138,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1027,12 +1150,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1050,24 +1173,24 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   head:
                     type: object
-                    description: For Ray's head, which has no GPU.
+                    description: Settings for Ray's head, which has no GPU.
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1075,7 +1198,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1086,18 +1209,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1114,7 +1272,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1126,14 +1284,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1162,10 +1320,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1178,11 +1336,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1190,12 +1348,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1213,24 +1371,24 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   calibrate:
                     type: object
-                    description: For the Ray workers that hold calibration's GPUs. The verify pods start from these too.
+                    description: Settings for the Ray workers that hold calibration's GPUs.
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1238,7 +1396,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1249,18 +1407,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1277,7 +1470,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1289,14 +1482,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1325,10 +1518,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1341,11 +1534,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1353,12 +1546,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1376,24 +1569,26 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   driver:
                     type: object
-                    description: For the pod, with no GPU, that directs Ray's workers or judges stored measurements.
+                    description: 'Settings for the pod that directs Ray''s workers or judges stored measurements. It has no
+
+                      GPU.'
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1401,7 +1596,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1412,18 +1607,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1440,7 +1670,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1452,14 +1682,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1488,10 +1718,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1504,11 +1734,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1516,12 +1746,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1539,24 +1769,24 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   merge:
                     type: object
-                    description: For the pod that writes the calibration artifacts.
+                    description: Settings for the pod that writes the calibration artifacts.
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1564,7 +1794,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1575,18 +1805,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1603,7 +1868,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1615,14 +1880,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1651,10 +1916,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1667,11 +1932,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1679,12 +1944,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1702,24 +1967,24 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   quantize:
                     type: object
-                    description: For the pods that write the checkpoint.
+                    description: Settings for the pods that write the checkpoint.
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1727,7 +1992,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1738,18 +2003,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1766,7 +2066,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1778,14 +2078,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1814,10 +2114,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1830,11 +2130,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -1842,12 +2142,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -1865,24 +2165,26 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
                   verify:
                     type: object
-                    description: For the pods that hold verification's GPUs, on top of the settings of calibrate.
+                    description: 'Settings for the pods that hold verification''s GPUs. They go on top of those of
+
+                      `calibrate`.'
                     properties:
                       image:
                         maxLength: 1024
                         minLength: 1
                         type: string
-                        description: The worker image. By default, the one that the operator was installed with.
+                        description: The worker image. The default is the one that the operator was installed with.
                       imagePullPolicy:
                         enum: *id011
                         type: string
-                        description: When the image is pulled.
+                        description: The policy for pulling the image.
                       imagePullSecrets:
                         description: Secrets for pulling the image.
                         items:
@@ -1890,7 +2192,7 @@ spec:
                           type: object
                           properties:
                             name:
-                              description: An object in the job's namespace.
+                              description: The name of an object in the job's namespace.
                               maxLength: 253
                               minLength: 1
                               type: string
@@ -1901,18 +2203,53 @@ spec:
                         minLength: 1
                         type: string
                         description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
                       resources:
                         type: object
-                        description: CPU, memory and the like. The GPUs that run the model come from tensorParallel.
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
                         properties:
                           requests:
-                            description: What the scheduler reserves.
+                            description: The amounts that the scheduler reserves.
                             type: object
                             additionalProperties:
                               anyOf: *id002
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: What the pod may not exceed.
+                            description: The amounts that the pod may not exceed.
                             type: object
                             additionalProperties:
                               anyOf: *id003
@@ -1929,7 +2266,7 @@ spec:
                           properties:
                             key:
                               type: string
-                              description: The taint's key. Without this, any key.
+                              description: The taint's key. By default any key matches.
                             operator:
                               description: Whether the taint's value must match.
                               enum: *id004
@@ -1941,14 +2278,14 @@ spec:
                             effect:
                               enum: *id005
                               type: string
-                              description: The taint's effect. Without this, any effect.
+                              description: The taint's effect. By default any effect matches.
                             tolerationSeconds:
                               type: integer
                               description: How long the pod stays after a NoExecute taint appears.
                         maxItems: 64
                         type: array
                       affinity:
-                        description: 'As in a pod: nodeAffinity, podAffinity and podAntiAffinity.'
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       priorityClassName:
@@ -1977,10 +2314,10 @@ spec:
                         additionalProperties:
                           type: string
                       env:
-                        description: 'Further environment variables. The operator keeps HOME, those that join a pod to Ray,
-                          and
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
 
-                          those that turn telemetry off.'
+                          Ray, or those that turn telemetry off.'
                         items:
                           required: *id006
                           type: object
@@ -1993,11 +2330,11 @@ spec:
                               type: string
                             value:
                               type: string
-                              description: 'Its text, taken literally: $(NAME) is not expanded.'
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
                             valueFrom:
                               required: *id008
                               type: object
-                              description: Where to read it instead.
+                              description: The source of the variable's value, if `value` is not set.
                               properties:
                                 secretKeyRef:
                                   required: *id009
@@ -2005,12 +2342,12 @@ spec:
                                   description: A key of a Secret.
                                   properties:
                                     name:
-                                      description: An object in the job's namespace.
+                                      description: The name of an object in the job's namespace.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
                                     key:
-                                      description: One of its keys.
+                                      description: The key to read from the object.
                                       maxLength: 253
                                       minLength: 1
                                       type: string
@@ -2028,17 +2365,17 @@ spec:
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             readOnly:
-                              description: Mount it for reading only.
+                              description: Mounts the claim for reading only.
                               type: boolean
                               default: true
                         maxItems: 16
                         type: array
               suspend:
-                description: Stop the job and free its GPUs. Stored work is kept.
+                description: Stops the job and frees its GPUs. Stored work is kept.
                 type: boolean
                 default: false
               backoffLimit:
-                description: 'How many times a stage is retried after a fault. Bad input is never retried, and
+                description: 'The number of times that a stage is retried after a fault. Bad input is never retried, and
 
                   preemption does not count.'
                 maximum: 100
@@ -2046,10 +2383,9 @@ spec:
                 type: integer
                 default: 3
               provisioningDeadlineSeconds:
-                description: 'Fail the job when the pods that hold a stage''s GPUs have taken this long to start. Time in
-                  a
+                description: 'The job fails if the pods that hold a stage''s GPUs take this long to start. Time in a queue
 
-                  queue does not count.'
+                  does not count.'
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -2058,15 +2394,17 @@ spec:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Fail the job when this long has passed since it started or resumed.
+                description: The job fails when this long has passed since it started or resumed.
               cleanupAfterSeconds:
-                description: Delete the stages' Jobs, with their logs, this long after the job ends. The job stays.
+                description: 'The stages'' Jobs and their logs are deleted this long after the job ends. The CalibrationJob
+
+                  stays.'
                 maximum: 2147483647
                 minimum: 0
                 type: integer
                 default: 86400
           status:
-            description: Where the job stands.
+            description: The state of the job, as the operator last saw it.
             default:
               observedGeneration: -1
               phase: Pending
@@ -2090,7 +2428,7 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the job stands.
+                description: The job's phase.
                 default: Pending
               conditions:
                 description: The phase and its reason, as kubectl wait, Helm and Flux read them.
@@ -2105,7 +2443,9 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready once the job has succeeded, Reconciling while it runs, Stalled once it has failed.
+                      description: 'A job is Ready once it has succeeded, Reconciling while it runs, and Stalled once it has
+
+                        failed.'
                       enum:
                       - Ready
                       - Reconciling
@@ -2118,13 +2458,13 @@ spec:
                       - 'False'
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The reason for the job's state, in one word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: The reason for the job's state, in a sentence.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that this describes.
+                      description: The generation of the spec that the condition describes.
                       type: integer
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -2132,7 +2472,7 @@ spec:
                       type: string
                 type: array
               gpus:
-                description: The GPUs that the job's pods hold now.
+                description: The number of GPUs that the job's pods hold now.
                 type: integer
                 default: 0
               progress:
@@ -2141,10 +2481,10 @@ spec:
                 - summary
                 - updateTime
                 type: object
-                description: How far calibration is.
+                description: The progress of calibration.
                 properties:
                   samplesDone:
-                    description: Samples that have been calibrated on, in this attempt or an earlier one.
+                    description: The number of samples that are calibrated, counting earlier attempts.
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
@@ -2157,12 +2497,12 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
-                    description: Until calibration ends, at that rate.
+                    description: The time until calibration ends, at the recent rate.
                   summary:
-                    description: Samples done out of all, as kubectl get shows it.
+                    description: The samples done and their total, as kubectl get shows them.
                     type: string
                   updateTime:
-                    description: When these figures last changed.
+                    description: When the progress last changed.
                     format: date-time
                     type: string
               stages:
@@ -2174,7 +2514,7 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: The stage.
+                      description: The stage's name.
                       enum:
                       - prepare
                       - calibrate
@@ -2183,54 +2523,56 @@ spec:
                       - verify
                       type: string
                     attempts:
-                      description: How many times it was started.
+                      description: The number of times that the stage was started.
                       type: integer
                       default: 0
                     faults:
-                      description: The attempts that count against backoffLimit.
+                      description: The number of attempts that count against backoffLimit.
                       type: integer
                       default: 0
                     lastFault:
                       type: string
-                      description: The cause and the message of the latest of those.
+                      description: The cause and the message of the latest fault.
                     fruitlessAttempts:
-                      description: How many in a row lost their Ray workers before they had stored any work.
+                      description: The number of attempts in a row that lost their Ray workers before storing any work.
                       type: integer
                       default: 0
                     startTime:
-                      description: When its first attempt started.
+                      description: When the stage's first attempt started.
                       format: date-time
                       type: string
                     completionTime:
                       format: date-time
                       type: string
-                      description: When it finished. It is not run again, even if its Job is deleted.
+                      description: When the stage finished. It is not run again, even if its Job is deleted.
                 type: array
               attempt:
                 type: object
-                description: The attempt under way, which is the latest of the last stage in `stages`.
+                description: The running attempt, which belongs to the last entry of `stages`.
                 properties:
                   samplesBefore:
-                    description: The samples that `progress` showed as done when it started.
+                    description: The number of samples that `progress` showed as done when the attempt started.
                     type: integer
                     default: 0
                   provisioningSince:
                     format: date-time
                     type: string
-                    description: Since when it may have held GPUs while its pods were awaited, outside any queue.
+                    description: 'When the attempt began to wait for its pods outside any queue. provisioningDeadlineSeconds
+
+                      counts from here.'
               retry:
                 required:
                 - reason
                 - message
                 - time
                 type: object
-                description: Set between an attempt that was cut short and the next.
+                description: The reason for the next attempt, and its time. It is set only between attempts.
                 properties:
                   reason:
-                    description: Why the last attempt ended, in one word.
+                    description: The reason that the last attempt ended, in one word.
                     type: string
                   message:
-                    description: Why, in a sentence.
+                    description: The reason that the last attempt ended, in a sentence.
                     type: string
                   time:
                     description: When the next attempt may start.
@@ -2252,36 +2594,36 @@ spec:
                 - units
                 - modelBytes
                 type: object
-                description: The work that `prepare` found.
+                description: A summary of the plan that `prepare` made.
                 properties:
                   fingerprint:
-                    description: A hash of all that changes the statistics.
+                    description: A hash of every input that changes the statistics.
                     type: string
                   samples:
-                    description: Rows to calibrate on.
+                    description: The number of rows to calibrate on.
                     type: integer
                   tokens:
-                    description: Tokens in those rows.
+                    description: The number of tokens to calibrate on.
                     type: integer
                   skippedRows:
-                    description: Bad rows that dataset.skipBadRows passed over.
+                    description: The number of bad rows that dataset.skipBadRows skipped.
                     type: integer
                     default: 0
                   units:
-                    description: Pieces of work, each stored when it is done.
+                    description: The number of units of work. Each is stored when it is done.
                     type: integer
                   modelBytes:
                     description: The size of the model's files.
                     type: integer
                   calibrated:
-                    description: Whether an earlier run had stored the whole calibration, so that this one needs no GPU.
+                    description: Whether an earlier run stored the whole calibration, so that calibrating needs no GPU.
                     type: boolean
                     default: false
                   checkpointBytes:
                     type: integer
                     description: The size of the checkpoint's tensors.
                   measured:
-                    description: Whether an earlier run had measured this checkpoint, so that verifying it needs no GPU.
+                    description: Whether an earlier run measured this checkpoint, so that verifying needs no GPU.
                     type: boolean
                     default: false
                   replaces:
@@ -2293,11 +2635,11 @@ spec:
                 description: The default image when the plan was made. The job keeps it through an upgrade.
               outputs:
                 type: object
-                description: Results that have been written.
+                description: The results that have been written.
                 properties:
                   calibration:
                     type: string
-                    description: The URI of the calibration artifacts, once they are in their place.
+                    description: The URI of the calibration artifacts, once they are published.
                   model:
                     type: string
                     description: The URI of the checkpoint, once it is published.
@@ -2317,36 +2659,38 @@ spec:
                     description: The mean KL divergence of the checkpoint's next token from the source's, in nats.
                     type: number
                   perplexity:
-                    description: The checkpoint's.
+                    description: The checkpoint's perplexity.
                     type: number
                   basePerplexity:
-                    description: The source's.
+                    description: The source model's perplexity.
                     type: number
                   top1Agreement:
-                    description: The share of positions at which both find the same token most likely.
+                    description: The fraction of positions at which both models predict the same token.
                     type: number
                   served:
                     type: boolean
                     description: Whether an engine served the checkpoint as it is stored. If not, it was emulated.
               roundedKl:
                 type: number
-                description: accuracy.kl to three significant digits, as kubectl get shows it.
+                description: The value of accuracy.kl to three significant digits, as kubectl get shows it.
               failure:
                 required:
                 - cause
                 - message
                 type: object
-                description: Why the job failed.
+                description: The reason that the job failed.
                 properties:
                   cause:
-                    description: Why, in one word.
+                    description: The cause of the failure, in one word.
                     type: string
                   message:
-                    description: What was wrong, and what to do.
+                    description: The message says what was wrong, and what to do.
                     type: string
                   limit:
                     type: integer
                     description: The value of the limit that was reached, if one was. Raising it revives the job.
                   podSettings:
                     type: string
-                    description: A hash of the stage's pod settings, if they may be to blame. Editing them revives the job.
+                    description: 'A hash of the stage''s pod settings, if they may be the cause. Editing them revives the
+
+                      job.'

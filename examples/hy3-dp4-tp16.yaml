@@ -1,4 +1,4 @@
-# Hy3, a mixture of experts of about 600 GB, in FP8 on 64 GPUs. It has not been run at this size.
+# Hy3, a mixture of experts of about 550 GiB, in FP8 on 64 GPUs. It has not been run at this size.
 apiVersion: quantcal.dev/v1alpha1
 kind: CalibrationJob
 metadata:

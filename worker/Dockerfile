@@ -22,11 +22,15 @@ RUN --mount=type=secret,id=mirrors --mount=type=secret,id=ca \
 FROM ${BASE}
 COPY --from=build /opt/uv/bin/uv /usr/local/bin/with-mirrors /usr/local/bin/
 # Triton builds each kernel's launcher with the C compiler. CUDA itself comes in torch's wheels.
+# For RDMA, NCCL opens libibverbs and libmlx5, which is one of the providers. OpenShift runs the
+# image under a user id of its own choice, in group 0.
 RUN --mount=type=secret,id=mirrors --mount=type=secret,id=ca \
     with-mirrors apt-get update \
     && with-mirrors apt-get install --yes --no-install-recommends gcc libc6-dev \
+        libibverbs1 ibverbs-providers \
     && rm -rf /var/cache/apt/* /var/lib/apt/lists/* \
     && useradd --uid 1000 --user-group --create-home quantcal \
+    && chgrp -R 0 /home/quantcal && chmod -R g=u /home/quantcal \
     && python3 -m venv --without-pip /opt/quantcal
 # Bytecode is compiled now because a pod's root is read-only.
 ENV VIRTUAL_ENV=/opt/quantcal UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
@@ -45,6 +49,8 @@ RUN uv pip install --no-deps ./*.whl
 
 # Triton's cache and vLLM's are in the home, where the operator mounts a volume.
 ENV PATH=/opt/quantcal/bin:$PATH HOME=/home/quantcal PYTHONUNBUFFERED=1
+# torch and vLLM name cache folders after the user, whose id may have no entry in /etc/passwd.
+ENV USER=quantcal
 # Where NVIDIA's container runtime, or GKE, puts the driver's libraries.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /home/quantcal

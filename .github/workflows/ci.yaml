@@ -13,9 +13,18 @@ jobs:
   test:
     strategy:
       fail-fast: false
-      # A runner for each, since one runner's disk would not hold them all.
+      # Each tier has a runner of its own, so that they run side by side.
       matrix:
-        target: [test, test-install, test-images]
+        target:
+          - lint test-gpu # With no GPU, its tests are only imported.
+          - test-quick
+          - test-browser
+          - test-storage
+          - test-engine
+          - test-cluster
+          - test-slow
+          - test-install
+          - test-images
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     env:

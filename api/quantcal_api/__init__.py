@@ -1,1 +1,1 @@
-"""What the operator and the worker agree on: the spec, the status and how a stage ends."""
+"""The types that the operator and the worker share. Start at `spec`, and then `stages`."""

@@ -1,4 +1,4 @@
-"""The base of every API model: camelCase outside, snake_case inside, no unknown fields."""
+"""The base of every API model. Its JSON has camelCase names, and it refuses unknown fields."""
 
 from typing import Any, Self
 
@@ -17,6 +17,6 @@ class ApiModel(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    def changed(self, **fields: Any) -> Self:
-        """A copy with other values, which are not validated."""
+    def replace(self, **fields: Any) -> Self:
+        """Returns a copy with other values, which are not validated."""
         return self.model_copy(update=fields)

@@ -1,4 +1,4 @@
-"""The CalibrationJob as a document: what users apply, and what every stage is given."""
+"""The CalibrationJob document, which users apply and every stage reads."""
 
 from typing import Any, Final, Literal
 
@@ -19,5 +19,5 @@ class CalibrationJob(ApiModel):
     kind: Literal["CalibrationJob"]
     metadata: dict[str, Any] = Field(default_factory=dict)
     spec: Spec
-    # Accepted and ignored, so that the output of `kubectl get -o yaml` runs on one machine.
+    # A status is ignored, so that the output of `kubectl get -o yaml` runs on one machine.
     status: dict[str, Any] | None = None

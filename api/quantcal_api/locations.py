@@ -1,4 +1,4 @@
-"""Where things are, and what they are called: inside a job's pods, and under its output."""
+"""The paths, variables and URIs that the operator and the worker must agree on."""
 
 from typing import Final
 
@@ -8,16 +8,16 @@ CLAIMS_DIR: Final = "/mnt/claims"
 """Each PersistentVolumeClaim that a job names is mounted in here, under its own name."""
 
 CACHE_DIR_VARIABLE: Final = "QUANTCAL_CACHE_DIR"
-"""Names the folder for fetched models, when there is no cache claim, and for staged files."""
+"""The variable that names the folder for staged files, and for models if no claim caches them."""
 
 RETRY_SECONDS_VARIABLE: Final = "QUANTCAL_STORAGE_RETRY_SECONDS"
-"""For how long a request to object storage is repeated before it counts as a fault."""
+"""The variable that says for how long a request to object storage is retried."""
 
 NODE_IP_VARIABLE: Final = "QUANTCAL_NODE_IP"
-"""This machine's address, which Ray and vLLM would otherwise learn from a socket to the outside."""
+"""The variable with this machine's address. Without it Ray and vLLM open a socket to find that."""
 
 VERIFIES_ELSEWHERE_VARIABLE: Final = "QUANTCAL_VERIFIES_ELSEWHERE"
-"""Set in calibration's pods if verification's are sent to other nodes, whose GPUs may differ."""
+"""The variable that tells calibration's pods that verification may have other GPUs or images."""
 
 NO_TELEMETRY: Final = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -33,7 +33,7 @@ REPORT_PAGE: Final = "report.html"
 
 
 def split_claim(uri: str) -> tuple[str, str] | None:
-    """The claim and the path inside it, for a pvc:// URI."""
+    """Returns the claim and the path inside it, or None if the URI is not a pvc:// one."""
     if not uri.startswith("pvc://"):
         return None
     claim, _, path = uri.removeprefix("pvc://").partition("/")
@@ -57,7 +57,7 @@ def report_uri(output: Output, *, staged: bool = False) -> str:
 
 
 def staging_uri(output: Output) -> str:
-    """Where a job that replaces earlier results keeps its own, until it succeeds."""
+    """Returns the folder in which a job that replaces results keeps its own until it succeeds."""
     return f"{work_uri(output)}/next"
 
 

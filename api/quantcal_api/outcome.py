@@ -9,9 +9,9 @@ from quantcal_api.base import ApiModel
 class ExitCode(IntEnum):
     DONE = 0
     FAULT = 1
-    """Worth retrying."""
+    """The stage failed in a way that a retry may mend."""
     FINAL = 2
-    """Bad input, or something else that a retry cannot mend."""
+    """The stage failed on bad input, or on something else that a retry cannot mend."""
     REJECTED = 3
     """The checkpoint failed verification."""
 
@@ -27,6 +27,7 @@ class Cause(StrEnum):
     STAGE_OUT_OF_ORDER = "StageOutOfOrder"
     STORAGE_DENIED = "StorageDenied"
     OUT_OF_GPU_MEMORY = "OutOfGpuMemory"
+    CUDA_UNAVAILABLE = "CudaUnavailable"
     NOT_FINITE = "NotFinite"
     COUNT_MISMATCH = "CountMismatch"
     STORAGE_FAULT = "StorageFault"
@@ -60,23 +61,23 @@ class Failure(ApiModel):
 
 class PlanSummary(ApiModel):
     fingerprint: str
-    """A hash of all that changes the statistics."""
+    """A hash of every input that changes the statistics."""
     samples: int
-    """Rows to calibrate on."""
+    """The number of rows to calibrate on."""
     tokens: int
-    """Tokens in those rows."""
+    """The number of tokens to calibrate on."""
     skipped_rows: int = 0
-    """Bad rows that dataset.skipBadRows passed over."""
+    """The number of bad rows that dataset.skipBadRows skipped."""
     units: int
-    """Pieces of work, each stored when it is done."""
+    """The number of units of work. Each is stored when it is done."""
     model_bytes: int
     """The size of the model's files."""
     calibrated: bool = False
-    """Whether an earlier run had stored the whole calibration, so that this one needs no GPU."""
+    """Whether an earlier run stored the whole calibration, so that calibrating needs no GPU."""
     checkpoint_bytes: int | None = None
     """The size of the checkpoint's tensors."""
     measured: bool = False
-    """Whether an earlier run had measured this checkpoint, so that verifying it needs no GPU."""
+    """Whether an earlier run measured this checkpoint, so that verifying needs no GPU."""
     replaces: bool = False
     """Whether the output holds earlier results, which stay in place until this job succeeds."""
 
@@ -85,11 +86,11 @@ class Accuracy(ApiModel):
     kl: float
     """The mean KL divergence of the checkpoint's next token from the source's, in nats."""
     perplexity: float
-    """The checkpoint's."""
+    """The checkpoint's perplexity."""
     base_perplexity: float
-    """The source's."""
+    """The source model's perplexity."""
     top1_agreement: float
-    """The share of positions at which both find the same token most likely."""
+    """The fraction of positions at which both models predict the same token."""
     served: bool | None = None
     """Whether an engine served the checkpoint as it is stored. If not, it was emulated."""
 
@@ -101,8 +102,8 @@ class Accuracy(ApiModel):
 class Outcome(ApiModel):
     failure: Failure | None = None
     plan: PlanSummary | None = None
-    """Left by `prepare`."""
+    """The summary of the plan, which `prepare` reports."""
     accuracy: Accuracy | None = None
-    """Left by `verify`, whether or not the checkpoint passed."""
+    """The accuracy that `verify` reports, whether or not the checkpoint passed."""
     progressed: bool | None = None
-    """Left by a stage that failed on Ray: whether it had stored work that a retry will skip."""
+    """Whether a stage that failed on Ray had stored work that a retry will skip."""

@@ -1,6 +1,6 @@
-"""How far a calibration is. The driver serves it over HTTP, and the operator fetches it.
+"""The progress of a calibration. The driver serves it over HTTP, and the operator fetches it.
 
-It cannot travel through storage or the API server, since each of the two can reach only one.
+There is no other route, since the operator cannot reach storage, nor the driver the API server.
 """
 
 from typing import Final
@@ -16,8 +16,8 @@ _LARGEST: Final = 2**53
 
 class Progress(ApiModel):
     samples_done: int = Field(ge=0, le=_LARGEST)
-    """Samples that have been calibrated on, in this attempt or an earlier one."""
+    """The number of samples that are calibrated, counting earlier attempts."""
     tokens_per_second: int | None = Field(None, ge=0, le=_LARGEST)
     """The recent rate of all replicas together."""
     seconds_left: int | None = Field(None, ge=0, le=_LARGEST)
-    """Until calibration ends, at that rate."""
+    """The time until calibration ends, at the recent rate."""

@@ -9,37 +9,7 @@ from pydantic import Field
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Accuracy, PlanSummary
 from quantcal_api.progress import Progress
-
-
-class Stage(StrEnum):
-    """The worker's commands, in the order in which they run."""
-
-    PREPARE = "prepare"
-    CALIBRATE = "calibrate"
-    MERGE = "merge"
-    QUANTIZE = "quantize"
-    VERIFY = "verify"
-
-
-class Phase(StrEnum):
-    PENDING = "Pending"
-    PREPARING = "Preparing"
-    PROVISIONING = "Provisioning"
-    CALIBRATING = "Calibrating"
-    MERGING = "Merging"
-    QUANTIZING = "Quantizing"
-    VERIFYING = "Verifying"
-    SUSPENDED = "Suspended"
-    SUCCEEDED = "Succeeded"
-    FAILED = "Failed"
-
-    @property
-    def is_final(self) -> bool:
-        return self in (Phase.SUCCEEDED, Phase.FAILED)
-
-    @property
-    def is_active(self) -> bool:
-        return not self.is_final and self is not Phase.SUSPENDED
+from quantcal_api.stages import Phase, Stage
 
 
 class Reason(StrEnum):
@@ -52,7 +22,7 @@ class Reason(StrEnum):
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
 
-    # Held up.
+    # The job is held up.
     UNSCHEDULABLE = "Unschedulable"
     CONTAINER_NOT_STARTING = "ContainerNotStarting"
     CREATION_REFUSED = "CreationRefused"
@@ -60,7 +30,7 @@ class Reason(StrEnum):
     RETRYING = "Retrying"
     INTERRUPTED = "Interrupted"
 
-    # Failed, with no word from the stage.
+    # The job has failed, and no stage gave a cause.
     FORBIDDEN = "Forbidden"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     PROVISIONING_TIMED_OUT = "ProvisioningTimedOut"
@@ -69,73 +39,76 @@ class Reason(StrEnum):
 
 class Condition(ApiModel):
     type: Literal["Ready", "Reconciling", "Stalled"]
-    """Ready once the job has succeeded, Reconciling while it runs, Stalled once it has failed."""
+    """A job is Ready once it has succeeded, Reconciling while it runs, and Stalled once it has
+    failed."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
-    """Why, in one word."""
+    """The reason for the job's state, in one word."""
     message: str
-    """Why, in a sentence."""
+    """The reason for the job's state, in a sentence."""
     observed_generation: int
-    """The generation of the spec that this describes."""
+    """The generation of the spec that the condition describes."""
     last_transition_time: datetime
     """When `status` last changed."""
 
 
 class JobFailure(ApiModel):
     cause: str
-    """Why, in one word."""
+    """The cause of the failure, in one word."""
     message: str
-    """What was wrong, and what to do."""
+    """The message says what was wrong, and what to do."""
     limit: int | None = None
     """The value of the limit that was reached, if one was. Raising it revives the job."""
     pod_settings: str | None = None
-    """A hash of the stage's pod settings, if they may be to blame. Editing them revives the job."""
+    """A hash of the stage's pod settings, if they may be the cause. Editing them revives the
+    job."""
 
 
 class StageStatus(ApiModel):
     name: Stage
-    """The stage."""
+    """The stage's name."""
     attempts: int = 0
-    """How many times it was started."""
+    """The number of times that the stage was started."""
     faults: int = 0
-    """The attempts that count against backoffLimit."""
+    """The number of attempts that count against backoffLimit."""
     last_fault: str | None = None
-    """The cause and the message of the latest of those."""
+    """The cause and the message of the latest fault."""
     fruitless_attempts: int = 0
-    """How many in a row lost their Ray workers before they had stored any work."""
+    """The number of attempts in a row that lost their Ray workers before storing any work."""
     start_time: datetime
-    """When its first attempt started."""
+    """When the stage's first attempt started."""
     completion_time: datetime | None = None
-    """When it finished. It is not run again, even if its Job is deleted."""
+    """When the stage finished. It is not run again, even if its Job is deleted."""
 
 
 class Attempt(ApiModel):
     samples_before: int = 0
-    """The samples that `progress` showed as done when it started."""
+    """The number of samples that `progress` showed as done when the attempt started."""
     provisioning_since: datetime | None = None
-    """Since when it may have held GPUs while its pods were awaited, outside any queue."""
+    """When the attempt began to wait for its pods outside any queue. provisioningDeadlineSeconds
+    counts from here."""
 
 
 class Retry(ApiModel):
     reason: str
-    """Why the last attempt ended, in one word."""
+    """The reason that the last attempt ended, in one word."""
     message: str
-    """Why, in a sentence."""
+    """The reason that the last attempt ended, in a sentence."""
     time: datetime
     """When the next attempt may start."""
 
 
 class JobProgress(Progress):
     summary: str
-    """Samples done out of all, as kubectl get shows it."""
+    """The samples done and their total, as kubectl get shows them."""
     update_time: datetime
-    """When these figures last changed."""
+    """When the progress last changed."""
 
 
 class Outputs(ApiModel):
     calibration: str | None = None
-    """The URI of the calibration artifacts, once they are in their place."""
+    """The URI of the calibration artifacts, once they are published."""
     model: str | None = None
     """The URI of the checkpoint, once it is published."""
     report: str | None = None
@@ -143,39 +116,39 @@ class Outputs(ApiModel):
 
 
 class Status(ApiModel):
-    # Helm and Flux take an object with no status as finished. -1 says that it is not yet seen.
+    # Helm and Flux take an object with no status as finished. -1 marks a job as not yet seen.
     observed_generation: int = -1
     """The generation of the spec that the operator last acted on."""
     phase: Phase = Phase.PENDING
-    """Where the job stands."""
+    """The job's phase."""
     conditions: list[Condition] = Field(default_factory=list)
     """The phase and its reason, as kubectl wait, Helm and Flux read them."""
     gpus: int = 0
-    """The GPUs that the job's pods hold now."""
+    """The number of GPUs that the job's pods hold now."""
     progress: JobProgress | None = None
-    """How far calibration is."""
+    """The progress of calibration."""
     stages: list[StageStatus] = Field(default_factory=list)
     """The stages that have started, in order."""
     attempt: Attempt | None = None
-    """The attempt under way, which is the latest of the last stage in `stages`."""
+    """The running attempt, which belongs to the last entry of `stages`."""
     retry: Retry | None = None
-    """Set between an attempt that was cut short and the next."""
+    """The reason for the next attempt, and its time. It is set only between attempts."""
     start_time: datetime | None = None
     """When the job started or was last resumed. activeDeadlineSeconds counts from here."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
     plan: PlanSummary | None = None
-    """The work that `prepare` found."""
+    """A summary of the plan that `prepare` made."""
     worker_image: str | None = None
     """The default image when the plan was made. The job keeps it through an upgrade."""
     outputs: Outputs | None = None
-    """Results that have been written."""
+    """The results that have been written."""
     accuracy: Accuracy | None = None
     """How close the checkpoint is to its source, whether or not it passed."""
     rounded_kl: float | None = None
-    """accuracy.kl to three significant digits, as kubectl get shows it."""
+    """The value of accuracy.kl to three significant digits, as kubectl get shows it."""
     failure: JobFailure | None = None
-    """Why the job failed."""
+    """The reason that the job failed."""
 
     @property
     def completed_stages(self) -> list[Stage]:

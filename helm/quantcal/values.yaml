@@ -1,12 +1,12 @@
 operator:
   image:
-    # Built from operator/Dockerfile, and pushed to a registry that the cluster can reach.
+    # Build this from operator/Dockerfile, and push it to a registry that the cluster can reach.
     repository: quantcal-operator
-    # By default, the chart's appVersion.
+    # The default is the chart's appVersion.
     tag: ""
     pullPolicy: IfNotPresent
   imagePullSecrets: []
-  # json or text.
+  # The log format is json or text.
   logFormat: json
   resources:
     requests:
@@ -19,7 +19,7 @@ operator:
   affinity: {}
 
 worker:
-  # Built from worker/Dockerfile. For jobs that name no image in spec.pods.
+  # Build this from worker/Dockerfile. Jobs use it unless they name an image in spec.pods.
   image:
     repository: quantcal-worker
     tag: ""
@@ -39,11 +39,11 @@ allowRemoteCode: false
 allowRdma: false
 
 metrics:
-  # Needs the Prometheus operator's CRDs. The metrics Service exists either way.
+  # This needs the Prometheus operator's CRDs. The metrics Service exists either way.
   serviceMonitor:
     enabled: false
     interval: 30s
-    # Those by which your Prometheus selects ServiceMonitors.
+    # The labels by which your Prometheus selects ServiceMonitors.
     labels: {}
 
 # Refuse to install where KubeRay is missing. Turn this off if KubeRay comes later.

@@ -26,7 +26,7 @@ def crd(cluster):
     """With no operator. It goes afterwards: Helm will not install over one that it does not own."""
     files = f"--filename={ROOT / 'crds'}"
     cluster.kubectl("apply", files)
-    cluster.kubectl("wait", "--for=condition=Established", files)
+    cluster.wait_for_crds(files)
     yield
     cluster.kubectl("delete", files)
 

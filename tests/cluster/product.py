@@ -6,6 +6,7 @@ import json
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.cluster.testbed.admission import ASSIGNS_USERS
 from tests.support.checkout import ROOT
 
 CHART = ROOT / "helm/quantcal"
@@ -14,7 +15,7 @@ HOME_NAMESPACE = "quantcal-system"
 
 def helm_install(cluster, *options, check=True, verb="install"):
     restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
-    metadata = {"name": HOME_NAMESPACE, "labels": restricted}
+    metadata = {"name": HOME_NAMESPACE, "labels": restricted | ASSIGNS_USERS}
     cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
     images = []
     for part in ("operator", "worker"):
@@ -73,7 +74,14 @@ def job_chart(folder, name, spec):
 
 
 def gpus_of(pod):
-    return int(pod["spec"]["containers"][0]["resources"].get("limits", {}).get("nvidia.com/gpu", 0))
+    (worker,) = (each for each in pod["spec"]["containers"] if each["name"] == "worker")
+    return int(worker["resources"].get("limits", {}).get("nvidia.com/gpu", 0))
+
+
+def exit_codes(pod):
+    """Of the containers that have ended, by name."""
+    states = {each["name"]: each["state"] for each in pod["status"].get("containerStatuses", [])}
+    return {n: each["terminated"]["exitCode"] for n, each in states.items() if "terminated" in each}
 
 
 class Job:
@@ -113,9 +121,11 @@ class Job:
 
         return self.cluster.wait_until(find, f"a {role} pod to run", timeout=300)
 
-    def children(self, kind, role=None):
+    def children(self, kinds, role=None):
+        """`kinds` are separated by commas."""
         selector = f"quantcal.dev/job={self.name}" + (f",quantcal.dev/role={role}" if role else "")
-        return self.cluster.items(kind, self.namespace, selector)
+        lists = (self.cluster.items(kind, self.namespace, selector) for kind in kinds.split(","))
+        return [child for children in lists for child in children]
 
     def events(self):
         """Their reasons, in the order in which they were written."""
@@ -138,3 +148,13 @@ class Job:
             return None
 
         return self.cluster.wait_until(arrived, f"{self.name} to be {phase}", timeout=timeout)
+
+
+@contextlib.contextmanager
+def explained(cluster, namespace):
+    """Adds the namespace's state to an error, for a job that runs outside any one test."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(cluster.dump(namespace))
+        raise

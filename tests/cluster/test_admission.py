@@ -56,7 +56,7 @@ def refusal(cluster, name, spec):
         ),
         ({"quantization": FP8 | {"kvCache": {"k": "dynamic"}}}, "needs the angelslim format"),
         ({"quantization": {"scheme": "w4a8", "groupSize": 64}}, "only a groupSize of 128"),
-        ({"quantization": FP8 | {"groupSize": 128}}, "only to 4-bit schemes"),
+        ({"quantization": FP8 | {"groupSize": 128}}, "has no groups"),
         ({"verification": {"tensorParallel": 12}}, "verification.tensorParallel above gpusPerNode"),
         (
             {
@@ -83,6 +83,7 @@ def test_a_bad_spec_is_refused_in_words(cluster, fields, words):
         ("int8-static", "ascend", "sglang"),
         ("int8-dynamic", "sglang", "fp8"),
         ("int8-pdmix", "ascend", "compressed-tensors"),
+        ("w8a16", "compressed-tensors", "fp8"),
         ("w4a8", "slimquant", "ascend"),
         ("w4a16", "compressed-tensors", "slimquant"),
     ],

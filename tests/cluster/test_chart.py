@@ -4,7 +4,16 @@ import shutil
 import pytest
 import yaml
 
-from tests.cluster.product import CHART, HOME_NAMESPACE, Job, document, helm_install, installed
+from tests.cluster.product import (
+    CHART,
+    HOME_NAMESPACE,
+    Job,
+    document,
+    helm_install,
+    installed,
+    operator_pods,
+)
+from tests.cluster.testbed.admission import ASSIGNED_USER
 from tests.support.specs import MINIMAL_SPEC
 
 SUSPENDED = MINIMAL_SPEC | {"suspend": True}
@@ -32,8 +41,10 @@ def test_the_chart_says_when_kuberay_is_missing(cluster):
     assert "Install the KubeRay operator first" in refused.stderr
 
 
-def test_the_operator_cannot_read_secrets_and_the_crd_outlives_it(cluster):
+def test_the_operator_runs_as_any_user_cannot_read_secrets_and_the_crd_outlives_it(cluster):
     with installed(cluster):
+        users = {pod["spec"]["securityContext"]["runAsUser"] for pod in operator_pods(cluster)}
+        assert users == {ASSIGNED_USER}
         assert may(cluster, "create", "jobs")
         assert may(cluster, "create", "networkpolicies")
         assert not may(cluster, "get", "secrets")
@@ -41,7 +52,7 @@ def test_the_operator_cannot_read_secrets_and_the_crd_outlives_it(cluster):
         assert not may(cluster, "create", "pods")
         assert not may(cluster, "get", "pods", "--subresource=log")
 
-    assert cluster.get("crd", "calibrationjobs.quantcal.dev") is not None
+    assert cluster.get("customresourcedefinition", "calibrationjobs.quantcal.dev") is not None
 
 
 def test_an_operator_limited_to_a_namespace_serves_it_and_no_other(cluster, namespace):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from quantcal_worker.jobfile import load_job
+from quantcal_worker.cli.jobfile import load_job
 from tests.support.checkout import ROOT
 
 EXAMPLES = ROOT / "examples"

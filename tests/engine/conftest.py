@@ -1,3 +1,7 @@
+import gc
+import importlib
+import multiprocessing
+import time
 from functools import cache
 
 import pytest
@@ -6,6 +10,30 @@ from tests.support import reference
 from tests.support.jobs import LENGTHS, SEARCH, run_here, write_job
 from tests.support.models import write_tiny_model
 from tests.support.rows import token_rows, write_token_rows
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _frozen_heap():
+    """Keeps the heap frozen once vLLM has frozen it, which it does whenever an engine has started.
+
+    vLLM collects garbage ten times for each engine, and with the heap thawed that takes several
+    times as long as a tiny job. The price is that cycles among old engines' objects stay.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
+
+
+@pytest.fixture
+def forked_tp_workers(monkeypatch):
+    """Makes vLLM fork its TP workers from this process, so that none has to import vLLM."""
+    importlib.import_module("quantcal_worker.engine.cpu.worker")
+    forking = multiprocessing.get_context("fork")
+    monkeypatch.setattr("vllm.v1.executor.multiproc_executor.get_mp_context", lambda: forking)
+    # The workers would spin while they wait, on cores that the others need.
+    monkeypatch.setattr(
+        "vllm.distributed.device_communicators.shm_broadcast.sched_yield", lambda: time.sleep(0.002)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -44,8 +72,8 @@ def job(tmp_path_factory, model, rows):
 
 @pytest.fixture(scope="session")
 def output(job):
-    """The output of an undisturbed run at DP=1 and TP=1, made once."""
-    finished = cache(lambda *settings: run_here(job(*settings)))
+    """Returns the output of an undisturbed run at DP=1 and TP=1, made once, with its work."""
+    finished = cache(lambda *settings: run_here(job(*settings, output={"keepWork": True})))
     return lambda family, granularity="per-tensor", form="compressed-tensors": finished(
         family, granularity, form
     )

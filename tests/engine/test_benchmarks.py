@@ -97,7 +97,8 @@ def test_the_llm_compressor_peer_benchmark_runs_up_to_the_peer(subject, tmp_path
 
 
 def test_the_gate_benchmark_judges_a_recipe(printed_by, subject):
-    sizes = "--rows articles --recipe int8-dynamic --samples 4 --held-out 2 --tokens 32"
+    # The gate adds built-in text until it has enough tokens, and long rows take fewer steps.
+    sizes = "--rows articles --recipe int8-dynamic --samples 4 --held-out 2 --tokens 512"
     printed = printed_by(gate, subject.articles, "--model", subject.model, sizes)
     ((kl, limit),) = figures(r"articles, int8-dynamic: KL # \(limit #\).*: passes", printed)
     assert 0 < kl < limit
@@ -114,8 +115,8 @@ def test_the_quantizer_benchmark_compares_two_depths(printed_by):
 def test_the_merger_benchmark_merges_every_unit(printed_by):
     printed = printed_by(merger, "--layers 2 --rows 8 --tokens 16")
     # Seven rows fill two units of up to four batches, and the last row is a short unit.
-    assert "3 units, 3 of them with moments" in printed
-    pattern = r"results: # MB, #% of the weights\nmerged in \d+ s, .* # GiB\nartifacts: # MB"
+    assert "3 units, 3 of them with Hessian blocks" in printed
+    pattern = r"results: # MiB, #% of the weights\nmerged in \d+ s, .* # GiB\nartifacts: # MiB"
     (found,) = figures(pattern, printed)
     assert min(found) > 0
 
@@ -123,7 +124,7 @@ def test_the_merger_benchmark_merges_every_unit(printed_by):
 def test_the_dataset_benchmark_reads_each_container_in_order_and_shuffled(printed_by):
     printed = printed_by(dataset, "0.001 --tokens 8")
     assert re.findall(r"(\w+): cat takes", printed) == ["jsonl", "json", "parquet"]
-    lines = figures(r"# MB, seed (?:None|1): [\d.]+ s, [\d.]+ s of CPU, # MiB", printed)
+    lines = figures(r"# MiB, seed (?:None|1): [\d.]+ s, [\d.]+ s of CPU, # MiB", printed)
     assert [size for size, _ in lines] == [0, 1] * 6
     assert all(memory > 0 for _, memory in lines)
 

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantcal_api.spec import Model, Storage
-from quantcal_worker.checkpoint.inventory import Inventory
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.model.weights import WeightReader
 from tests.support import serving
 from tests.support.jobs import run_here, write_job
 from tests.support.rows import token_rows
@@ -65,6 +65,7 @@ def tells_all_inputs_apart(module):
         ("qwen3", {"scheme": "fp8-dynamic", "format": "fp8"}, FP8, 0.008),
         # This model's keys and values are narrower than a block.
         ("qwen3", {"scheme": "fp8-block", "ignore": ["re:.*[qkv]_proj"]}, FP8, 0.008),
+        ("qwen3", {"scheme": "w8a16"}, torch.int32, 0.001),
         ("qwen3", {"scheme": "w4a16"}, torch.int32, 0.04),
     ],
     ids=lambda value: value["scheme"] if isinstance(value, dict) else "",
@@ -74,7 +75,7 @@ def test_vllm_serves_each_dense_scheme(quantize, model, family, quantization, he
     with serving.serve(folder, "cpu", max_logprobs=-1) as llm:
         assert serving.weight_types(llm)[name] == held_in
         module = serving.engine_models(llm)["model"].get_submodule(name)
-        assert tells_all_inputs_apart(module) == (quantization["scheme"] == "w4a16")
+        assert tells_all_inputs_apart(module) == ("a16" in quantization["scheme"])
         assert serving.written_scales(folder).items() <= serving.loaded_scales(llm).items()
         assert serving.divergences(llm, model(family), SAMPLES).max() < bound
 
@@ -104,7 +105,7 @@ def test_key_and_value_weights_that_a_sharing_layer_never_uses_are_left_out(tmp_
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
 
     with_them, without = (
-        Inventory.of(SourceModel(Model(uri=str(folder)), Storage()))
+        WeightReader.of(SourceModel(Model(uri=str(folder)), Storage()))
         for folder in (source, model("gemma3n"))
     )
     assert with_them.tensors.keys() == without.tensors.keys()

@@ -1,4 +1,4 @@
-"""Datasets with a real model's tokenizer and template, against transformers' own result."""
+"""Reads datasets with a real tokenizer and chat template, and compares with transformers."""
 
 import json
 
@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from benchmarks.divergence import MODEL
 from quantcal_api.spec import Spec
 from quantcal_worker.dataset.samples import read_samples
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
 from quantcal_worker.stages.check import check
 from tests.support.checkout import ROOT
 from tests.support.jobs import load_spec, write_job

@@ -1,4 +1,4 @@
-"""The README's demo, on a real model from the Hub."""
+"""Runs the README's demo, on a real model from the Hub."""
 
 import shutil
 from pathlib import Path
@@ -63,7 +63,7 @@ def test_the_demo_ends_with_a_verified_checkpoint_whose_figures_are_true(tmp_pat
 
 
 def past_the_system_prompt(rows, calibrated):
-    """For each predicted token, whether it comes after the start that its row shares."""
+    """Says for each predicted token whether it comes after the start that its row shares."""
     judged = []
     for row in rows:
         others = [other for other in rows + calibrated if other != row]

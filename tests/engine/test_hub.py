@@ -1,12 +1,12 @@
-"""What planning needs of a real model on the Hub."""
+"""Plans jobs for a real model on the Hub."""
 
 import pytest
 from transformers import AutoTokenizer
 
 from benchmarks.divergence import MODEL
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning.held_out import choose_rows
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.planning.rows import choose_rows
 from quantcal_worker.stages.check import check
 from tests.support.jobs import load_spec, write_job
 
@@ -16,7 +16,7 @@ def test_with_no_dataset_a_checkpoint_is_measured_on_the_built_in_texts(tmp_path
         "quantization": {"scheme": "fp8-dynamic"},
         "verification": {"dataset": {"uri": None}},
     }
-    spec = load_spec(write_job(tmp_path, f"hf://{MODEL}", rows, **sections)).changed(dataset=None)
+    spec = load_spec(write_job(tmp_path, f"hf://{MODEL}", rows, **sections)).replace(dataset=None)
     held_out = choose_rows(spec, SourceModel(spec.model, spec.storage)).held_out
     assert held_out.origin == "built-in"
     assert 3000 < sum(map(len, held_out.samples)) < 4200

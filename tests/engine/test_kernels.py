@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantcal_worker.collect import torch_kernels, triton_kernels
+from quantcal_worker.engine.observers import torch_kernels, triton_kernels
 from tests.support.kernel_cases import DTYPES, KernelCases, noise
 
 
@@ -21,12 +21,12 @@ class TestInterpretedTriton(KernelCases):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [1, 300])
-def test_tritons_peaks_are_pytorchs_and_keep_a_nan(dtype, width):
+def test_tritons_amax_is_pytorchs_and_keeps_a_nan(dtype, width):
     batches = [noise(n, width + 24, dtype=dtype, device="cpu")[:, 8:-16] for n in (261, 1)]
     batches[0][260, 0] = torch.nan
     expected = torch.cat(batches).float().abs().nan_to_num(torch.inf).amax(0)
     for kernels in (triton_kernels, torch_kernels):
-        peaks = torch.zeros(width)
+        amax = torch.zeros(width)
         for values in batches:
-            kernels.observe_peaks(values, peaks)
-        assert torch.equal(peaks, expected)
+            kernels.observe_amax(values, amax)
+        assert torch.equal(amax, expected)

@@ -1,4 +1,4 @@
-"""What only a running engine, or vLLM itself, can find wrong."""
+"""Checks the refusals that need a running engine, or vLLM's own code."""
 
 import json
 
@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from quantcal_api.outcome import Cause
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.config import ModelConfig
-from quantcal_worker.source.model_kind import why_not_generative
+from quantcal_worker.model.checks.model_kind import why_not_generative
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.stages.check import check
 from tests.support import breaking
 from tests.support.jobs import load_spec, run_here, write_job
@@ -29,7 +29,7 @@ def test_one_nan_fails_the_job_by_module_and_unit_and_publishes_nothing(tmp_path
     assert not list(tmp_path.glob("out/work/*/partials/*"))
 
 
-def test_a_tap_that_never_fires_fails_the_job_by_name(tmp_path, model, rows, monkeypatch):
+def test_a_hook_that_never_fires_fails_the_job_by_name(tmp_path, model, rows, monkeypatch):
     attach = Patches.before
 
     def all_but_one(patches, owner, *arguments):

@@ -1,8 +1,9 @@
-"""Sources that were saved as transformers holds them in memory, which vLLM cannot read itself."""
+"""Some sources are saved as transformers holds them in memory, which vLLM cannot read itself."""
 
 import shutil
 
-from tests.support.jobs import SEARCH, contents, run_here, write_job
+from tests.engine.comparing import statistics_files
+from tests.support.jobs import SEARCH, run_here, write_job
 from tests.support.models import stack_experts, write_tiny_model
 
 IN_MEMORY = {
@@ -28,14 +29,4 @@ def test_stacked_experts_give_the_statistics_of_separate_ones(tmp_path, rows, ou
     calibration = {"kvCache": {"granularity": "per-head", "search": SEARCH}}
     quantization = {"scheme": "fp8-static", "kvCache": {}}
     job = write_job(tmp_path, source, rows, calibration=calibration, quantization=quantization)
-    stacked, separate = (
-        {name: file for name, file in contents(out / "calibration").items() if is_statistic(name)}
-        for out in (run_here(job), output("hy3", "per-head"))
-    )
-    assert "activation_stats.json" in stacked
-    assert stacked == separate
-
-
-def is_statistic(name):
-    """The manifest and the claim name the source."""
-    return name != "manifest.json" and not name.startswith(".")
+    assert statistics_files(run_here(job)) == statistics_files(output("hy3", "per-head"))

@@ -1,4 +1,4 @@
-"""The verify stage with real engines. What needs none is in the quick tier."""
+"""Runs the verify stage with real engines. The checks that need none are in the quick tier."""
 
 import shutil
 
@@ -7,11 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.divergence import log_probabilities, mean_kl, perplexity
-from quantcal_worker.checkpoint.formats.compressed_tensors import CompressedTensors
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.quantization.formats.compressed_tensors import CompressedTensors
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
+from tests.engine.comparing import assert_same_figures
 from tests.support import breaking
 from tests.support.decoding import decode
 from tests.support.jobs import load_spec, report_in, run_here, run_on_ray, write_job
@@ -24,16 +25,16 @@ FP8 = {"scheme": "fp8-static", "kvCache": {}}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Jobs share it, and with it what the source predicts."""
+    """The jobs share one output, so that each source is loaded only once."""
     folder = tmp_path_factory.mktemp("verified")
     write_token_rows(folder / "held-out.jsonl", HELD_OUT, seed=5)
     return folder
 
 
 @pytest.fixture(scope="module")
-def verified(folder, output, model, rows):
-    def run(family, quantization, edit=None, **verification):
-        """Returns the report, and the error if there was one."""
+def quantized(folder, output, model, rows):
+    def run(family, quantization, **verification):
+        """Returns the job file, once every stage before verify has run."""
         shutil.rmtree(folder / "out/model", ignore_errors=True)
         job = write_job(
             folder,
@@ -47,6 +48,16 @@ def verified(folder, output, model, rows):
         prepare(spec := load_spec(job))
         quantize(spec)
         assert not (folder / "out/model/config.json").exists()
+        return job
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def verified(folder, quantized):
+    def run(family, quantization, edit=None, **verification):
+        """Returns the report, and the error if there was one."""
+        spec = load_spec(quantized(family, quantization, **verification))
         if edit:
             breaking.edit_tensors(folder / "out/model", edit)
         error = None
@@ -78,7 +89,7 @@ def test_a_sound_checkpoint_is_measured_timed_and_published(sound):
         first, later = speed["timeToFirstToken"], speed["timePerOutputToken"]
         assert 0 < first["median"] <= first["p95"] <= first["p99"]
         assert speed["outputTokensPerSecond"] == pytest.approx(4 * speed["requestsPerSecond"])
-        # A request lasts no longer than its wave, of which there are two.
+        # A request lasts no longer than its batch, of which there are two.
         assert 0 < first["mean"] + 3 * later["mean"] < 3000 / speed["requestsPerSecond"]
 
 
@@ -99,7 +110,7 @@ def test_kv_scales_written_under_a_name_that_vllm_drops_are_noticed(verified, mo
 
 
 def figures_by_transformers(source, checkpoint):
-    """With the tests' own decoder of the checkpoint, over the whole vocabulary."""
+    """Measures over the whole vocabulary, with the tests' own decoder of the checkpoint."""
     exact, served = (
         AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32) for _ in "12"
     )
@@ -115,7 +126,7 @@ def figures_by_transformers(source, checkpoint):
     }
 
 
-def test_a_format_that_vllm_lacks_is_measured_by_its_loaders_formula(verified, folder, model):
+def test_a_format_that_vllm_lacks_is_emulated(verified, folder, model):
     report, _ = verified("qwen3", {"scheme": "int8-static", "format": "ascend"})
     assert report["method"]["emulated"] == "vLLM has no loader for the ascend format"
     expected = figures_by_transformers(model("qwen3"), folder / "out/model")
@@ -140,26 +151,23 @@ def test_experts_and_a_draft_are_measured_and_a_broken_draft_fails(verified):
     assert "the MTP layer's perplexity" in error.message
 
 
-def test_a_checkpoint_is_verified_across_two_ray_nodes(
-    sound, tmp_path, output, model, rows, folder, monkeypatch
+@pytest.mark.usefixtures("forked_tp_workers")
+def test_a_checkpoint_served_at_tp_2_has_the_figures_of_tp_1(sound, verified):
+    split, error = verified("qwen3", FP8, tensorParallel=2)
+    assert (error, split["method"]["tensorParallel"]) == (None, 2)
+    assert_same_figures(split, sound[0])
+
+
+def test_a_checkpoint_is_verified_on_ray_and_leaves_no_copy_there(
+    sound, quantized, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
-    job = write_job(
-        tmp_path,
-        model("qwen3"),
-        rows,
-        calibration={"from": str(output("qwen3", "per-head") / "calibration")},
-        parallelism={"gpusPerNode": 1},
-        quantization=FP8,
-        verification={"dataset": {"uri": str(folder / "held-out.jsonl")}, "tensorParallel": 2},
-    )
-    split = report_in(run_on_ray(job, *["--num-cpus=1 --num-gpus=1"] * 2))
-    assert not list(tmp_path.glob("cache/checkpoints/*"))
-    whole, _ = sound
-    assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
-    assert split["kl"] == pytest.approx(whole["kl"], rel=0.1)
-    for ours, expected in zip(split["losses"], whole["losses"], strict=True):
-        assert ours["share"] == pytest.approx(expected["share"], rel=0.1)
+    monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path))
+    # With an argument of its own, the job cannot use a measurement that is already stored.
+    job = quantized("qwen3", FP8, args={"seed": 1})
+    report = report_in(run_on_ray(job, "--num-cpus=1"))
+    assert list((tmp_path / "checkpoints").iterdir()) == []
+    assert report["passed"]
+    assert_same_figures(report, sound[0])
 
 
 def test_a_model_with_sliding_windows_and_shared_caches_is_verified(verified):

@@ -1,4 +1,4 @@
-"""On a GPU the experts are tapped inside vLLM's Triton backend, so each comparison runs again."""
+"""On a GPU the experts are observed in vLLM's Triton backend, so each comparison runs again."""
 
 import statistics
 

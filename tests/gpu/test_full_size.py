@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from benchmarks.workloads import PROMPT_TOKENS, WORKLOADS
-from quantcal_worker.collect import torch_kernels
-from quantcal_worker.collect.channels import ChannelShare
-from quantcal_worker.collect.collector import Collector, Share, kernels_for
 from quantcal_worker.engine import environment
+from quantcal_worker.engine.observers import torch_kernels
+from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard, kernels_for
+from quantcal_worker.engine.observers.channels import ChannelShard
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Kind, Site
 from tests.support.channels import observation_of
@@ -43,33 +43,33 @@ def test_at_full_size_the_triton_path_gives_the_bytes_of_the_pytorch_path(tmp_pa
     )
 
 
-def test_the_collector_takes_no_more_device_memory_at_ten_times_the_samples():
+def test_the_observer_takes_no_more_device_memory_at_ten_times_the_samples():
     sites = [Site("k", Kind.KV, 8, 128, "bfloat16"), Site("experts", Kind.EXPERTS, 192)]
     device = torch.device("cuda")
-    shares = [Share(site, range(site.slots), channels=ChannelShare()) for site in sites]
+    shards = [SiteShard(site, range(site.slots), channels=ChannelShard()) for site in sites]
     down = Site("down", Kind.EXPERTS, 192)
-    shares.append(Share(down, range(192), channels=ChannelShare(by_expert=True)))
-    collector = Collector(shares, device, kernels_for(device))
+    shards.append(SiteShard(down, range(192), channels=ChannelShard(by_expert=True)))
+    observer = ActivationObserver(shards, device, kernels_for(device))
     values = torch.randn(4096, 1024, device=device).bfloat16()
     ids = torch.randint(192, (4096, 8), device=device)
 
     def peak(batches):
-        collector.begin(histograms=True, moments=True)
+        observer.begin(histograms=True, hessian=True)
         torch.cuda.reset_peak_memory_stats()
-        torch.cuda.set_sync_debug_mode("error")  # A tap that waited for the device would raise.
+        torch.cuda.set_sync_debug_mode("error")  # A hook that waited for the device would raise.
         try:
             for _ in range(batches):
-                collector.hold(values)
-                collector.see_routed("experts", values, ids)
-                collector.release()
-                collector.see_routed("down", values, ids[:, :1])
-                collector.see_heads("k", values)
+                observer.hold(values)
+                observer.observe_routed("experts", values, ids)
+                observer.release()
+                observer.observe_routed("down", values, ids[:, :1])
+                observer.observe_heads("k", values)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         return torch.cuda.max_memory_allocated()
 
     assert peak(10) == peak(100)
-    assert collector.read()["experts"].tokens.sum() == 100 * ids.numel()
+    assert observer.read()["experts"].tokens.sum() == 100 * ids.numel()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -84,8 +84,8 @@ def test_channels_are_those_of_the_cpu_and_the_same_on_every_run(name, width, dt
     assert codec.encode({name: first}) == codec.encode({name: second})
 
     ours, expected = first.channels, observation_of(name, values.cpu(), ids.cpu(), 192).channels
-    np.testing.assert_equal(ours.peaks, expected.peaks)
-    np.testing.assert_equal(ours.moments.tokens, expected.moments.tokens)
-    np.testing.assert_allclose(ours.moments.squares, expected.moments.squares, rtol=1e-3)
-    if expected.moments.correlations is not None:
-        np.testing.assert_allclose(ours.moments.correlations, expected.moments.correlations, atol=2)
+    np.testing.assert_equal(ours.amax, expected.amax)
+    np.testing.assert_equal(ours.hessian.tokens, expected.hessian.tokens)
+    np.testing.assert_allclose(ours.hessian.squares, expected.hessian.squares, rtol=1e-3)
+    if expected.hessian.correlations is not None:
+        np.testing.assert_allclose(ours.hessian.correlations, expected.hessian.correlations, atol=2)

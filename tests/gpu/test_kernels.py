@@ -1,6 +1,6 @@
 import pytest
 
-from quantcal_worker.collect import triton_kernels
+from quantcal_worker.engine.observers import triton_kernels
 from tests.support.kernel_cases import KernelCases
 
 

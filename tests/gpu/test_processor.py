@@ -1,10 +1,10 @@
 import torch
 
-from quantcal_worker.checkpoint.processor import open_processor
+from quantcal_worker.checkpoint.compute_device import open_compute_device
 
 
 def test_the_writer_is_on_its_workers_stream_whatever_an_engine_has_left():
-    with torch.cuda.stream(torch.cuda.Stream()), open_processor(allow_gpu=True) as processor:
+    with torch.cuda.stream(torch.cuda.Stream()), open_compute_device(allow_gpu=True) as processor:
         assert (
             torch.cuda.current_stream() == processor.pool.submit(torch.cuda.current_stream).result()
         )

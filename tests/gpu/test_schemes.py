@@ -104,6 +104,7 @@ def case(scheme, form, held_in, bound, arguments=None, **settings):
         case("fp8-block", "fp8", [FP8], 0.02),
         case("int8-dynamic", "compressed-tensors", [INT8], 0.008),
         case("int8-static", "compressed-tensors", [INT8], 0.008),
+        case("w8a16", "compressed-tensors", [PACKED, torch.uint8], 0.008, WITHOUT_MARLIN),
         case("w4a16", "compressed-tensors", [PACKED, torch.uint8], 0.06, WITHOUT_MARLIN),
     ],
 )

@@ -6,9 +6,9 @@ from functools import cache
 import pytest
 import torch
 
-from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import environment
-from quantcal_worker.errors import StageError
+from quantcal_worker.quantization.layout import Layout
 from tests.gpu.settings import ENGINE
 from tests.gpu.sources import write_wide_hy3
 from tests.support.jobs import report_in, run_here, write_job
@@ -53,6 +53,13 @@ def test_every_scale_is_read_back_the_drafts_too(verified):
     assert 0 < report["draft"]["kl"] < 0.04
 
 
+def test_triton_reads_an_fp8_cache_as_it_must_on_an_l4_with_no_toolkit(verified):
+    per_tensor = {"kGranularity": "per-tensor", "vGranularity": "per-tensor"}
+    arguments = {"attention_backend": "TRITON_ATTN"}
+    report = verified(FP8 | {"kvCache": per_tensor}, maxKl=0.02, args=arguments)
+    assert (report["passed"], report["served"]) == (True, True)
+
+
 def test_a_stopped_engine_leaves_the_gpu_to_the_next(verified):
     verified(FP8, maxKl=0.02)
     before = torch.cuda.memory_allocated()
@@ -61,16 +68,16 @@ def test_a_stopped_engine_leaves_the_gpu_to_the_next(verified):
 
 
 def test_a_drafts_kv_scale_that_is_not_loaded_fails(verified, monkeypatch):
-    right = Blueprint.kv_scales
+    right = Layout.kv_scales
 
-    def misnamed(blueprint, scales):
+    def misnamed(layout, scales):
         names = (
             n.replace("2.self_attn.v_scale", "2.self_attn.v_zero_point")
-            for n in right(blueprint, scales)
+            for n in right(layout, scales)
         )
-        return dict(zip(names, right(blueprint, scales).values(), strict=True))
+        return dict(zip(names, right(layout, scales).values(), strict=True))
 
-    monkeypatch.setattr(Blueprint, "kv_scales", misnamed)
+    monkeypatch.setattr(Layout, "kv_scales", misnamed)
     with pytest.raises(
         StageError, match=r"layers\.2\.self_attn\.attn\.v_cache: it holds 1"
     ) as caught:

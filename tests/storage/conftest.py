@@ -3,8 +3,10 @@ import os
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
+from huggingface_hub import close_session
 
 from quantcal_api.spec import Storage
 from quantcal_worker.storage import Folder, credentials
@@ -20,6 +22,9 @@ def _a_laptop(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(credentials, "_FIRMWARE", tmp_path / "firmware")
+    with mock.patch.dict(os.environ):  # A CA bundle is trusted through SSL_CERT_FILE.
+        yield
+    close_session()
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ class Minio:
 
 @contextmanager
 def minio(folder):
-    server = Minio(free_port(), _certify(folder))
+    server = Minio(free_port(), certify(folder))
     command = [program("minio"), "server", f"--address=127.0.0.1:{server.port}"]
     with running(
         [*command, "--certs-dir", folder / "certs", folder / "data"],
@@ -55,7 +55,7 @@ def minio(folder):
         yield server
 
 
-def _certify(folder):
+def certify(folder):
     (folder / "certs").mkdir()
     ca, ca_key = folder / "ca.pem", folder / "ca.key"
     new = [program("openssl"), "req", "-x509", "-noenc", "-newkey", "ec"]

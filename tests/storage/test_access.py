@@ -13,7 +13,7 @@ import pytest
 from quantcal_api.locations import RETRY_SECONDS_VARIABLE
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.storage import Folder
 from tests.storage import azurite, minio
 from tests.storage.programs import program
@@ -38,7 +38,7 @@ def refusal(monkeypatch):
 
 
 def test_an_untrusted_certificate(s3, refusal):
-    settings = s3.settings.changed(ca_bundle=None)
+    settings = s3.settings.replace(ca_bundle=None)
     assert "storage.caBundle" in refusal(lambda: Folder.open(s3.uri, settings).files())
 
 
@@ -47,7 +47,7 @@ def test_an_untrusted_certificate(s3, refusal):
     [("127.0.0.1", "localhost", "for another name"), ("https", "http", "with https://")],
 )
 def test_an_endpoint_that_is_nearly_right(s3, refusal, old, new, words):
-    settings = s3.settings.changed(endpoint=s3.settings.endpoint.replace(old, new))
+    settings = s3.settings.replace(endpoint=s3.settings.endpoint.replace(old, new))
     assert words in refusal(lambda: Folder.open(s3.uri, settings).files())
 
 
@@ -82,7 +82,7 @@ def test_tls_to_a_server_that_has_none(az, azurite_server, refusal, monkeypatch)
 
 
 def test_a_bundle_that_has_lost_its_line_breaks(s3, refusal):
-    settings = s3.settings.changed(ca_bundle=" ".join(s3.settings.ca_bundle.split()))
+    settings = s3.settings.replace(ca_bundle=" ".join(s3.settings.ca_bundle.split()))
     assert "`|` block" in refusal(lambda: Folder.open(s3.uri, settings))
 
 

@@ -5,9 +5,9 @@ import gzip
 import pytest
 
 from quantcal_api.spec import Dataset, Spec
-from quantcal_worker.dataset.containers import read_rows
-from quantcal_worker.dataset.finding import find_files
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.dataset.readers import read_rows
+from quantcal_worker.dataset.resolve import find_files
 from tests.support.saving import jsonl, parquet
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.source import SourceModel
 from quantcal_worker.storage import Folder, backend
 from tests.storage import gcs
 

@@ -1,6 +1,7 @@
 """Models on the Hub: revisions, tokens, and a cache that stands in for it."""
 
 import errno
+from functools import partial
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -10,10 +11,10 @@ from huggingface_hub.utils import _http
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model, Storage
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.source import SourceModel
 from quantcal_worker.planning.model_checks import _check_all_files_are_known
-from quantcal_worker.source.model import SourceModel
-from tests.storage.hub import COMMIT, OTHER_COMMIT, REPOSITORY, TOKEN, stand_in
+from tests.storage.hub import COMMIT, OTHER_COMMIT, REPOSITORY, TOKEN, point_client_at, stand_in
 from tests.support.loopback import switched_off
 from tests.support.skipping import skip_unless_ci
 
@@ -31,18 +32,8 @@ def waits(monkeypatch):
 
 @pytest.fixture
 def point_at(monkeypatch, tmp_path):
-    """What HF_ENDPOINT and HF_HOME do. The client reads them only when it is imported."""
     monkeypatch.delenv("HF_TOKEN", raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "home/token"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-
-    def point_at(endpoint):
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-
-    return point_at
+    return partial(point_client_at, monkeypatch, tmp_path / "home")
 
 
 @pytest.fixture
@@ -159,7 +150,7 @@ def test_a_cached_model_is_the_same_without_the_hub(cut_off, waits):
     folder = source(revision=online.origin.commit).fetch(weights=True)
     cut_off()
     assert facts(source()) == facts(online)
-    assert source().side_files == online.side_files
+    assert source().non_weight_files == online.non_weight_files
     assert source().fetch(weights=True) == folder
     assert waits == []
 
@@ -210,7 +201,7 @@ def test_a_read_only_cache_that_lacks_a_file_is_final(hub, monkeypatch):
 def test_an_untrusted_mirror_is_final_at_once(point_at, minio_server, waits):
     point_at(minio_server.endpoint)
     error = refusal(source)
-    assert "SSL_CERT_FILE" in error.message
+    assert "storage.caBundle" in error.message
     assert (error.cause, waits) == (Cause.INVALID_SPEC, [])
 
 

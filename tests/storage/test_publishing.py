@@ -4,14 +4,14 @@ import itertools
 
 import pytest
 
-from quantcal_worker.errors import StageError
-from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.stages import verify as verify_stage
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.pipeline import run
 from quantcal_worker.stages.publish import publish
 from quantcal_worker.storage import bucket as bucket_module
 from quantcal_worker.storage.bucket import Bucket
+from quantcal_worker.workspace.context import JobContext
 from tests.support.injected import LOOSE, Engines
 from tests.support.jobs import LENGTHS, load_spec, write_job
 from tests.support.killing import Killed, assert_whole_or_withdrawn, kill_in_switch, visible
@@ -38,7 +38,7 @@ def spec(s3, engines, tmp_path):
             "verification": limits,
             "output": {"uri": s3.uri, "overwrite": True},
         }
-        return load_spec(write_job(tmp_path, model, rows, **sections)).changed(storage=s3.settings)
+        return load_spec(write_job(tmp_path, model, rows, **sections)).replace(storage=s3.settings)
 
     return make
 
@@ -95,7 +95,7 @@ def test_a_kill_at_each_step_leaves_one_checkpoint_or_none(spec, s3, monkeypatch
             break
         except Killed:
             assert_whole_or_withdrawn(visible(root), old, new)
-        Workspace(published[0]).load_plan()
+        JobContext.open(published[0].spec)
         assert visible(root) == (new if step else old), step
     assert step > 20
 

@@ -17,10 +17,10 @@ def edit_tensors(folder, edit):
         listed |= dict.fromkeys(tensors, file.name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
     path = folder / ".quantcal-model.json"
-    claim = json.loads(path.read_text())
-    for name in claim["hashes"].keys() - {"config.json"}:
-        claim["hashes"][name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
-    path.write_text(json.dumps(claim))
+    lock = json.loads(path.read_text())
+    for name in lock["hashes"].keys() - {"config.json"}:
+        lock["hashes"][name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+    path.write_text(json.dumps(lock))
 
 
 def times_ten(name):

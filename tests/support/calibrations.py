@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from quantcal_api.spec import KvCalibration, KvSearch, Storage
-from quantcal_worker.statistics import codec, names
+from quantcal_worker.statistics import codec, file_names
 from quantcal_worker.statistics.artifacts import build_artifacts
 from quantcal_worker.statistics.manifest import Manifest
 from quantcal_worker.statistics.observation import PATTERNS, Histogram, Kind, Observation, Site
@@ -46,7 +46,7 @@ def write_calibration(path, seen, granularity="per-tensor", search=None, samples
     statistics = {each.site.name: each for each in seen}
     artifacts = build_artifacts(statistics, KvCalibration(granularity=granularity, search=search))
     files = {name: json.dumps(artifact).encode() for name, artifact in artifacts.items()}
-    files[names.STATISTICS] = codec.encode(statistics)
+    files[file_names.STATISTICS] = codec.encode(statistics)
     manifest = Manifest(
         fingerprint="f",
         model_identity="m",
@@ -58,7 +58,7 @@ def write_calibration(path, seen, granularity="per-tensor", search=None, samples
         files=dict.fromkeys(files, ""),
         token_counts={},
     )
-    files[names.MANIFEST] = manifest.model_dump_json().encode()
+    files[file_names.MANIFEST] = manifest.model_dump_json().encode()
     return write_folder(path, files)
 
 

@@ -1,19 +1,21 @@
 """Stands in for the engines alone, so that whole jobs run in the quick tier."""
 
-import numpy as np
-import safetensors.numpy
+import safetensors.torch
+import torch
 
 from quantcal_api.outcome import Accuracy
-from quantcal_worker.output.workspace import Workspace
+from quantcal_worker.metrics import predictions
+from quantcal_worker.metrics.speed import Request, TimedBatch
 from quantcal_worker.stages import pipeline
-from quantcal_worker.verification.measurer import Measurer
-from quantcal_worker.verification.records import Measurement
+from quantcal_worker.verification.evaluator import Evaluator
+from quantcal_worker.workspace.workspace import Workspace
 from tests.support.stored import store_partials
 
 FOUND = Accuracy(kl=0.08, perplexity=11, base_perplexity=10, top1_agreement=0.9)
 LOOSE = {"maxKl": 0.1, "maxPerplexityIncrease": 0.2}
 """FOUND is within these."""
 ERRORS = {"0.mlp": 3, "0.self_attn": 0.5, "1.mlp": 6, "1.self_attn": 0.5}
+_PREDICTED = predictions.encode({"model": predictions.Predictions(*map(torch.zeros, [1] * 4))})
 
 
 class Engines(list):
@@ -21,7 +23,9 @@ class Engines(list):
 
     def __init__(self, monkeypatch):
         self.raises, self.calibrated = None, []
-        monkeypatch.setattr(Measurer, "measure", lambda measurer: self._measure(measurer.task))
+        monkeypatch.setattr(Evaluator, "_start_engine", lambda its, _: self._start(its.run))
+        monkeypatch.setattr(predictions, "compare", lambda *_: [])
+        monkeypatch.setattr(predictions, "accuracy", lambda _: FOUND)
         monkeypatch.setattr(pipeline, "calibrate", self._calibrate)
 
     def _calibrate(self, spec, _):
@@ -33,20 +37,40 @@ class Engines(list):
         self.calibrated += [unit.index for unit in units]
         store_partials(spec, plan, units)
 
-    def _measure(self, task):
-        self.append((task.subject, task.emulated))
-        records = task.records
-        assert records.rows()
-        task.fetch()
-        if task.subject == "source":
-            content = safetensors.numpy.save({"any": np.zeros(1)})
-            for number, _ in enumerate(records.rows()):
-                records.write_predictions(number, content)
-            return records.write_blocks(content)
-        error, self.raises = self.raises, None
-        if error:
-            raise error
-        fields = {"tensor_parallel": 1, "scales_read": 10, "failures": [], "notes": []}
-        errors = {f"model.layers.{name}": error for name, error in ERRORS.items()}
-        found = {"accuracy": FOUND, "draft": None, "block_errors": errors}
-        return records.write_measurement(Measurement(emulated=task.emulated, **fields, **found))
+    def _start(self, run):
+        self.append((run.subject, run.emulated))
+        assert run.cache.rows()
+        run.fetch()
+        if run.subject == "checkpoint":
+            error, self.raises = self.raises, None
+            if error:
+                raise error
+        return _Engine(run)
+
+
+class _Engine:
+    """An EvalEngine that holds the right scales, and always predicts the same."""
+
+    def __init__(self, run):
+        self._run = run
+
+    def scales(self):
+        return [self._run.scales]
+
+    def fake_quantize(self, rules):
+        return []
+
+    def predict(self, ids, source=None):
+        return _PREDICTED
+
+    def blocks(self, ids, source=None):
+        errors = {f"model.layers.{name}": torch.tensor(error) for name, error in ERRORS.items()}
+        return safetensors.torch.save(errors)
+
+    def time(self, prompts, tokens):
+        """The source takes two seconds for a batch, and the checkpoint one."""
+        seconds = {"source": 2, "checkpoint": 1}[self._run.subject]
+        return TimedBatch(seconds, [Request(0.1, 0.5, tokens) for _ in prompts])
+
+    def close(self):
+        pass

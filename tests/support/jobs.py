@@ -6,7 +6,7 @@ import sys
 
 import yaml
 
-from quantcal_worker.jobfile import load_job
+from quantcal_worker.cli.jobfile import load_job
 from tests.support import commands, ray_nodes
 from tests.support.isolation import isolated
 from tests.support.rows import write_token_rows
@@ -62,17 +62,17 @@ def load_spec(job):
 
 
 def run_here(job):
-    """In this process, which then imports vLLM only once. Returns the output folder."""
+    """Runs a job in this process, which imports vLLM only once, and returns the output folder."""
     from quantcal_worker.stages.pipeline import run
 
     run(load_spec(job))
     return job.parent / "out"
 
 
-def run_command(*arguments, prefix=()):
+def run_command(*arguments, prefix=(), program=QUANTCAL):
     # As in a user's shell: without the variables that engines in this process have set.
     env = {name: value for name, value in os.environ.items() if not name.startswith(ENGINE_SET)}
-    return commands.run([*prefix, *QUANTCAL, *arguments], env=env, timeout=None)
+    return commands.run([*prefix, *program, *arguments], env=env, timeout=None)
 
 
 def artifact(output, name):
@@ -87,13 +87,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-def without_claim(folder):
-    """Its `contents` but for the claim, which names the job."""
+def without_lock(folder):
+    """Returns the `contents` of a folder but for its lock, which names the job."""
     return {name: data for name, data in contents(folder).items() if not name.startswith(".")}
 
 
 def run_on_ray(path, *nodes):
-    """On an existing cluster of these nodes and a head with no resources."""
+    """Runs a job on a Ray cluster of these nodes and a head with no resources."""
     cluster = [*isolated(), sys.executable, ray_nodes.__file__, *nodes, "--"]
     result = run_command("run", path, "--ray-address", ray_nodes.ADDRESS, prefix=cluster)
     assert "is lost" not in result.stderr

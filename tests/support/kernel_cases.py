@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantcal_worker.collect import torch_kernels
+from quantcal_worker.engine.observers import torch_kernels
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -48,7 +48,7 @@ class KernelCases:
             results.append((bounds, histogram))
         assert torch.equal(results[0][0], results[1][0])
         assert torch.equal(results[0][1], results[1][1])
-        assert results[0][1].sum() == counted * (tokens + 1) * heads * width
+        assert results[0][1].sum() == ((tokens + 1) * heads * width if counted else 0)
 
     @pytest.mark.parametrize(("width", "top_k"), [(2, 8), (96, 1), (600, 6), (1536, 1)])
     def test_routed_rows_agree(self, kernels, device, tokens, width, top_k):

@@ -2,8 +2,8 @@
 
 import itertools
 
-from quantcal_worker.output.switch import Switcher
 from quantcal_worker.storage import Folder
+from quantcal_worker.workspace.switch import OutputSwitch
 
 _WRITES = ("write", "write_stream", "create", "delete", "move")
 
@@ -14,7 +14,7 @@ class Killed(BaseException):
 
 def kill_in_switch(patch, backend, step):
     """The write of this number in a switch fails, and so does every later one."""
-    count, switch = itertools.count(), Switcher.switch
+    count, switch = itertools.count(), OutputSwitch.switch
 
     def mortal(write):
         def counted(*arguments):
@@ -32,7 +32,7 @@ def kill_in_switch(patch, backend, step):
         for name, write in writes.items():
             patch.setattr(backend, name, write)
 
-    patch.setattr(Switcher, "switch", begin)
+    patch.setattr(OutputSwitch, "switch", begin)
 
 
 def visible(root: Folder):

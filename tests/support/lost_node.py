@@ -1,4 +1,4 @@
-"""Loses a node under a real crew, and then replaces it. Use it inside `isolated()`.
+"""Loses a node under a real actor pool, and then replaces it. Use it inside `isolated()`.
 
 Usage: python -m tests.support.lost_node FOLDER. Two ranks of two bundles each run on three
 nodes. A stand-in takes vLLM's place, and writes each unit's labels and nodes to FOLDER.
@@ -9,10 +9,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from quantcal_api.locations import REPLICA_LABEL
 from quantcal_api.spec import Parallelism
@@ -60,11 +57,11 @@ def wait_for(path):
 
 
 def drive(folder):
-    from quantcal_worker.planning.plan import Unit
-    from quantcal_worker.ranks.cluster import joined_cluster
-    from quantcal_worker.ranks.crew import RayCrew
-    from quantcal_worker.ranks.dispatch import dispatch
-    from quantcal_worker.ranks.meter import Meter
+    from quantcal_worker.calibration.dispatch import dispatch
+    from quantcal_worker.calibration.throughput import ThroughputMeter
+    from quantcal_worker.distributed.actor_pool import RayActorPool
+    from quantcal_worker.distributed.cluster import joined_cluster
+    from quantcal_worker.plan.types import Unit
 
     def unfinished(units):
         return [unit for unit in units if not (folder / f"unit-{unit.index}").exists()]
@@ -73,20 +70,14 @@ def drive(folder):
     parallelism = Parallelism(data_parallel=2, tensor_parallel=2)
     with joined_cluster(ray_nodes.ADDRESS):
         moves = []
-        meter = Meter(UNITS, units, time.monotonic, moves.append)
-        crew = RayCrew(StandIn, (folder,), parallelism, "cuda", 60)
-        dispatch(units, crew, unfinished, meter)
+        meter = ThroughputMeter(UNITS, units, time.monotonic, moves.append)
+        pool = RayActorPool(StandIn, (folder,), parallelism, "cuda", 60)
+        dispatch(units, pool, unfinished, meter)
     assert sorted(moves) == [3] * UNITS + [5] * UNITS, moves
 
 
 def node(label, gpus):
     return f"--num-cpus=0 --num-gpus={gpus} --labels={REPLICA_LABEL}={label}"
-
-
-def kill(process):
-    for each in [process := psutil.Process(process.pid), *process.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            each.kill()
 
 
 def disturb(folder):
@@ -101,14 +92,10 @@ def disturb(folder):
         for label in "01":
             wait_for(folder / f"busy-{label}")
         # Not the actor's own node, so that no call fails.
-        kill(pair[(folder / "busy-1").read_text() == "127.0.0.4"])
+        ray_nodes.kill(pair[(folder / "busy-1").read_text() == "127.0.0.4"])
         (folder / "lost").touch()
         ray_nodes.join(stack, 6, node(1, 1))
-        code = driver.wait(120)
-        # A node that is asked to stop takes seconds over it.
-        for child in psutil.Process().children():
-            kill(child)
-        return code
+        return driver.wait(120)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,23 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 # Not 127.0.0.1, which Ray would replace by looking for a route out.
 HEAD = "127.0.0.2"
 ADDRESS = f"{HEAD}:6379"
+
+
+def kill(node):
+    """Kills a node and all of its processes. One that is asked to stop takes many seconds."""
+    if node.poll() is None:
+        root = psutil.Process(node.pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def start(stack, address, *options):
@@ -24,7 +35,7 @@ def start(stack, address, *options):
     node = stack.enter_context(
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
     )
-    stack.callback(node.terminate)
+    stack.callback(kill, node)
     assert any("Ray runtime started" in line for line in node.stdout)
     return node
 

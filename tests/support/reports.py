@@ -3,16 +3,16 @@
 import numpy as np
 
 from quantcal_api.outcome import Accuracy, Cause, Failure
+from quantcal_worker.metrics.speed import Latency, ServingFigures, Speed
 from quantcal_worker.report.calibration import CalibrationFigures
 from quantcal_worker.report.contents import (
     Advice,
-    BlockLoss,
     Checkpoint,
-    Method,
+    Methodology,
     Report,
     StageUsage,
 )
-from quantcal_worker.verification.speed import Latency, ServingFigures, Speed
+from quantcal_worker.verification.evaluations.block_errors import BlockError
 
 MARKUP = """</title></pre></svg><img src=x onerror="alert(1)">'&amp;<script>"""
 
@@ -37,7 +37,7 @@ def passed(calibration=None):
         for block in ("self_attn", "mlp")
     ]
     errors = np.random.default_rng(0).lognormal(0, 0.9, len(blocks))
-    return report.changed(
+    return report.replace(
         passed=True,
         kl=0.0123,
         perplexity=10.1,
@@ -51,7 +51,7 @@ def passed(calibration=None):
             published=True,
             tensor_parallel={1: None, 2: None, 4: None, 8: "it would cut a group of 128 in two"},
         ),
-        method=Method(
+        method=Methodology(
             rows="unused",
             samples=32,
             tokens=61_204,
@@ -72,7 +72,7 @@ def passed(calibration=None):
             StageUsage(stage="verify", seconds=640, gpu_seconds=5120),
         ],
         losses=[
-            BlockLoss(name=name, share=error / errors.sum())
+            BlockError(name=name, share=error / errors.sum())
             for name, error in zip(blocks, errors, strict=True)
         ],
         advice=Advice(serve="vllm serve s3://artifacts/model \\\n  --kv-cache-dtype fp8"),
@@ -81,7 +81,7 @@ def passed(calibration=None):
 
 def failed(calibration=None, **fields):
     report = passed(calibration)
-    return report.changed(
+    return report.replace(
         passed=False,
         kl=0.21,
         perplexity=12.5,
@@ -91,9 +91,9 @@ def failed(calibration=None, **fields):
             Failure(cause=Cause.PERPLEXITY_TOO_HIGH, message="perplexity rose by 25%"),
         ],
         notes=["The dataset had no rows that calibration did not use."],
-        checkpoint=report.checkpoint.changed(published=False),
-        advice=report.advice.changed(ignore=["lm_head", r"re:.*\.3\.mlp\..*"], ignored_share=0.4),
-    ).changed(**fields)
+        checkpoint=report.checkpoint.replace(published=False),
+        advice=report.advice.replace(ignore=["lm_head", r"re:.*\.3\.mlp\..*"], ignored_share=0.4),
+    ).replace(**fields)
 
 
 def with_serving_and_draft(report):
@@ -111,7 +111,7 @@ def with_serving_and_draft(report):
         )
 
     lengths = {"requests": 200, "concurrency": 32, "input_length": 1024, "output_length": 128}
-    return report.changed(
+    return report.replace(
         serving=ServingFigures(**lengths, source=speed(1), checkpoint=speed(1.5)),
         draft=Accuracy(kl=0.02, perplexity=14.2, base_perplexity=14.0, top1_agreement=0.93),
     )
@@ -119,17 +119,17 @@ def with_serving_and_draft(report):
 
 def with_markup(report):
     """`MARKUP` in every text that a user, a model or a store can choose."""
-    return report.changed(
+    return report.replace(
         model=MARKUP,
         fingerprint=MARKUP,
         versions={MARKUP: MARKUP},
         notes=[MARKUP],
         failures=[Failure(cause=Cause.NOT_SERVABLE, message=MARKUP)],
-        checkpoint=report.checkpoint.changed(
+        checkpoint=report.checkpoint.replace(
             uri=MARKUP, scheme=MARKUP, format=MARKUP, tensor_parallel={2: MARKUP}
         ),
-        method=report.method.changed(device=MARKUP, emulated=MARKUP),
-        losses=[BlockLoss(name=MARKUP, share=1)],
+        method=report.method.replace(device=MARKUP, emulated=MARKUP),
+        losses=[BlockError(name=MARKUP, share=1)],
         advice=Advice(ignore=[MARKUP], serve=MARKUP),
-        calibration=report.calibration.changed(uri=MARKUP),
+        calibration=report.calibration.replace(uri=MARKUP),
     )

@@ -1,4 +1,4 @@
-"""Datasets of token ids."""
+"""Makes and saves datasets of token ids."""
 
 import random
 

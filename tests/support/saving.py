@@ -1,4 +1,4 @@
-"""Rows as the bytes of each container, written by the usual libraries."""
+"""Saves rows as the bytes of each file format, with the usual libraries."""
 
 import csv
 import io

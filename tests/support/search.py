@@ -1,4 +1,4 @@
-"""The KV scale search as its definition reads, with no histogram."""
+"""Runs the KV scale search by its definition, with no histogram."""
 
 import math
 

@@ -124,14 +124,14 @@ def predictions(llm, samples):
     one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
     for ids in samples:
         with ExitStack() as stack:
-            states = {role: stack.enter_context(_outputs(model)) for role, model in models.items()}
+            states = {name: stack.enter_context(_outputs(model)) for name, model in models.items()}
             llm.generate({"prompt_token_ids": ids}, one_token, use_tqdm=False)
-        for role, model in models.items():
+        for name, model in models.items():
             # The draft's last input is the sampled token, which may differ between checkpoints.
             with torch.inference_mode():
-                logits = model.compute_logits(states[role][0][: len(ids) - 1])
-            rows[role].append(logits.float().log_softmax(-1).cpu())
-    return {role: torch.cat(found) for role, found in rows.items()}
+                logits = model.compute_logits(states[name][0][: len(ids) - 1])
+            rows[name].append(logits.float().log_softmax(-1).cpu())
+    return {name: torch.cat(found) for name, found in rows.items()}
 
 
 @contextmanager
@@ -150,6 +150,6 @@ def _outputs(model):
 def mean_divergences(exact, served):
     """Between two `predictions`."""
     return {
-        role: float((rows.exp() * (rows - served[role])).sum(-1).mean())
-        for role, rows in exact.items()
+        name: float((rows.exp() * (rows - served[name])).sum(-1).mean())
+        for name, rows in exact.items()
     }

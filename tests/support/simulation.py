@@ -1,22 +1,23 @@
-"""A crew of simulated ranks on a simulated clock, for the pure dispatch logic."""
+"""Simulates a pool of ranks on a simulated clock, for the pure dispatch logic."""
 
 import heapq
 
-from quantcal_worker.ranks.dispatch import Loss, Report, Step, dispatch
-from quantcal_worker.ranks.meter import Meter
+from quantcal_worker.calibration.dispatch import dispatch
+from quantcal_worker.calibration.throughput import ThroughputMeter
+from quantcal_worker.distributed.events import RankEvent, RankFailure, UnitProgress
 
-KILLED = Loss("killed")
+KILLED = RankFailure("killed")
 
 
-class SimulatedCrew:
+class SimulatedPool:
     """`speeds` is in tokens a second. `dies_in` maps a rank to the runs, from 1, that kill it.
 
     With `slow_storage` a unit is stored only when its rank next reports. A lost rank is back
     after `back_in` seconds, if that is given.
     """
 
-    def __init__(self, speeds, dies_in=None, slow_storage=False, back_in=None, loss=KILLED):
-        self.expects_nodes, self._back_in, self._loss = back_in is not None, back_in, loss
+    def __init__(self, speeds, dies_in=None, slow_storage=False, back_in=None, failure=KILLED):
+        self.expects_nodes, self._back_in, self._failure = back_in is not None, back_in, failure
         self.launched = []
         self._slow_storage, self._storing = slow_storage, {}
         self.size = len(speeds)
@@ -34,7 +35,7 @@ class SimulatedCrew:
         seen = []
         samples = sum(len(unit.lengths) for unit in units)
 
-        class Recording(Meter):
+        class Recording(ThroughputMeter):
             def finish(self, unit):
                 before = self.progress
                 super().finish(unit)
@@ -56,17 +57,17 @@ class SimulatedCrew:
         self._halves[rank] = unit.tokens // 2
         seconds = unit.tokens / self._speeds[rank]
         self.busy[rank] += seconds
-        loss = self._loss if self._runs[rank] in self._dies_in.get(rank, ()) else None
-        heapq.heappush(self._events, (self.now + seconds, rank, unit.index, loss))
+        failure = self._failure if self._runs[rank] in self._dies_in.get(rank, ()) else None
+        heapq.heappush(self._events, (self.now + seconds, rank, unit.index, failure))
 
     def flush(self, rank):
         heapq.heappush(self._events, (self.now, rank, None, None))
 
-    def next_report(self, on_step):
-        self.now, rank, index, loss = heapq.heappop(self._events)
+    def next_event(self, on_progress):
+        self.now, rank, index, failure = heapq.heappop(self._events)
         if index is not None:
-            on_step(Step(rank, self._halves[rank]))
-        if not loss:
+            on_progress(UnitProgress(rank, self._halves[rank]))
+        if not failure:
             earlier, self._storing[rank] = self._storing.get(rank), index
             self.stored |= {earlier if self._slow_storage else index} - {None}
-        return Report(rank, loss)
+        return RankEvent(rank, failure)

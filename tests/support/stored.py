@@ -7,35 +7,38 @@ from functools import cache
 import numpy as np
 import torch
 
-from quantcal_worker.checkpoint import modules
-from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.source.model import SourceModel
-from quantcal_worker.source.stacked import unstack
+from quantcal_worker.model.names import (
+    expert_number,
+    experts_of,
+    site_of,
+)
+from quantcal_worker.model.source import SourceModel
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.observation import Histogram, Kind, Observation, Site
+from quantcal_worker.workspace.workspace import Workspace
 from tests.support.channels import observation_of
 from tests.support.jobs import load_spec
 
 LOW, HIGH = -4.48, 2.0
 
 
-def prepare_and_merge(job, cache_peaks=None):
+def prepare_and_merge(job, cache_amax=None):
     """As if every site had seen values from LOW to HIGH, with a few channels far above the rest.
 
-    `cache_peaks` gives, for a KV site, the largest value of each of its slots.
+    `cache_amax` gives, for a KV site, the largest value of each of its slots.
     """
     spec = load_spec(job)
     plan = prepare(spec).plan
-    store_partials(spec, plan, plan.units, cache_peaks)
+    store_partials(spec, plan, plan.units, cache_amax)
     merge(spec)
     return spec
 
 
-def store_partials(spec, plan, units, cache_peaks=None):
+def store_partials(spec, plan, units, cache_amax=None):
     widths = input_widths(SourceModel(spec.model, spec.storage)) if spec.quantization else {}
     for unit in units:
-        statistics = {name: _range(name, unit, cache_peaks) for name in plan.needed_sites}
+        statistics = {name: _range(name, unit, cache_amax) for name in plan.needed_sites}
         for name, (width, experts) in widths.items():
             seen = _observed(name, width, experts, unit.tokens, unit.index, unit.moments)
             statistics[name] = (
@@ -61,7 +64,8 @@ def inputs_of(site, tokens, width, seed=0):
 
 def input_widths(source):
     """For each linear site, its input's width and the number of its experts."""
-    tensors = unstack(source.tensors, source.config.model_type)
+    family = source.config.family
+    tensors = family.unstack(source.tensors)
     linears = {
         name.removesuffix(".weight"): t.shape[1]
         for name, t in tensors.items()
@@ -69,9 +73,9 @@ def input_widths(source):
     }
     widths = {}
     for module, width in linears.items():
-        if modules.is_quantizable(module):
-            site = modules.site_of(modules.fused_name(module, linears))
-            experts = modules.expert_number(module) + 1 if modules.experts_of(module) else 0
+        if family.is_quantizable(module):
+            site = site_of(family.fused_name(module, linears))
+            experts = expert_number(module) + 1 if experts_of(module) else 0
             widths[site] = width, max(experts, widths.get(site, (0, 0))[1])
     return widths
 
@@ -83,11 +87,11 @@ def _observed(site, width, experts, tokens, seed, moments):
     return observation_of(site, inputs_of(site, tokens, width, seed), ids, experts, moments=moments)
 
 
-def _range(name, unit, cache_peaks):
-    if cache_peaks and name.endswith("_cache"):
-        peaks = np.float32(cache_peaks(name))
-        site, counts = Site(name, Kind.KV, len(peaks)), np.full(len(peaks), unit.tokens)
-        return Observation(site, -peaks / 2, peaks, counts, Histogram.empty())
+def _range(name, unit, cache_amax):
+    if cache_amax and name.endswith("_cache"):
+        amax = np.float32(cache_amax(name))
+        site, counts = Site(name, Kind.KV, len(amax)), np.full(len(amax), unit.tokens)
+        return Observation(site, -amax / 2, amax, counts, Histogram.empty())
     site = Site(name, Kind.KV if name.endswith("_cache") else Kind.LINEAR)
     return Observation(
         site, np.float32([LOW]), np.float32([HIGH]), np.int64([unit.tokens]), Histogram.empty()

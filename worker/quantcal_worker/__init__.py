@@ -1,14 +1,23 @@
-"""The worker: what the pods run, and what `quantcal run` runs on one machine.
+"""The worker is what the pods run, and what `quantcal run` runs on one machine.
 
-Data moves one way, and `stages` tells the story:
+Start reading at `stages`. Each package imports only those below it:
 
-    cli, jobfile       a command and a file become a spec
-    source, dataset    the inputs are read
-    planning           they are checked, and become a plan
-    ranks, engine      replicas of vLLM run the plan's units
-    collect            what the engine's taps see is reduced on the device
-    statistics         partial results merge into the JSON artifacts
-    checkpoint         the source's tensors and the artifacts become a checkpoint
-    verification       vLLM serves the source and the checkpoint, and a gate compares them
-    report             all of it becomes report.json and report.html
+    cli           turns a command and a job file into a spec
+    stages        runs prepare, calibrate, merge, quantize and verify, one file each
+    report        writes report.json and report.html
+    verification  compares the checkpoint with its source, and decides whether it is published
+    checkpoint    writes the checkpoint
+    calibration   runs the plan's units on the ranks, and writes the JSON artifacts
+    planning      checks a job and makes its plan
+    workspace     keeps the output's folders, locks and stored work
+    distributed   runs a pool of actors, and alone imports Ray
+    engine        hooks observers into the model, and alone imports vLLM
+    metrics       computes KL divergence, perplexity and latency
+    quantization  holds the quantization plan, the weight algorithms and the formats
+    statistics    merges, stores and reads the activation statistics
+    plan          defines the types of the stored plan
+    dataset       turns a dataset's files into token ids
+    model         reads a model's config and weights, and knows its family
+    storage       reads and writes files on disks and in object stores
+    common        holds errors, digests, progress and redaction
 """

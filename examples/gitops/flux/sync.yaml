@@ -27,4 +27,5 @@ spec:
   # Ready once the job has succeeded. Unlike healthChecks, this needs no name.
   wait: true
   # A little above the job's activeDeadlineSeconds, so that the job's verdict comes first.
+  # A new commit waits for this check, unless the gate CancelHealthCheckOnNewRevision is on.
   timeout: 2h10m

@@ -7,7 +7,7 @@
 {{ .Release.Name | replace "." "-" }}-metrics
 {{- end }}
 
-{{/* Not .Chart.Name, which an alias changes: each job's NetworkPolicy admits this very label. */}}
+{{/* Each job's NetworkPolicy admits this label, so it is not .Chart.Name, which an alias changes. */}}
 {{- define "quantcal.selector" -}}
 app.kubernetes.io/name: quantcal
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -6,7 +6,7 @@ metadata:
   labels:
     {{- include "quantcal.labels" . | nindent 4 }}
 spec:
-  # One operator at a time, through an upgrade too. Running stages go on without it.
+  # Only one operator runs at a time, even in an upgrade. Running stages go on without it.
   replicas: 1
   strategy:
     type: Recreate
@@ -45,6 +45,11 @@ spec:
             - --log-format={{ .Values.operator.logFormat }}
             - --health-port=8080
             - --metrics-port=9090
+          env:
+            # Without this, kopf asks for the user's name, which an assigned user id does not have.
+            - name: POD_ID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
           ports:
             - name: health
               containerPort: 8080

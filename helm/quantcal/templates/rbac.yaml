@@ -5,7 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "quantcal.labels" . | nindent 4 }}
-{{- /* A Role in each served namespace, or one ClusterRole when all are served. */}}
+{{- /* Each served namespace gets a Role. When all are served, there is one ClusterRole. */}}
 {{- range $namespace := .Values.namespaces | default (list "") }}
 {{- $kind := empty $namespace | ternary "ClusterRole" "Role" }}
 ---
@@ -25,19 +25,21 @@ rules:
   - apiGroups: [quantcal.dev]
     resources: [calibrationjobs/status]
     verbs: [update]
-  # Children are created once and never edited, so a queue's edits to them are never undone.
+  # Jobs and RayClusters are never edited, so a queue's edits to them are never undone.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, delete]
   - apiGroups: [ray.io]
     resources: [rayclusters]
     verbs: [list, watch, create, delete]
+  # A policy is handed to the driver's Job. Changing an owner also takes the right to delete.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [create]
+    verbs: [list, create, patch, delete]
+  # A driver's pod is kept past its Job, and a sidecar that outlives its worker is stopped.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, create]

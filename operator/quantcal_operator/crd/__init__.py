@@ -1,4 +1,7 @@
-"""The CustomResourceDefinition, made from the API's models: `python -m quantcal_operator.crd`."""
+"""Generates the CustomResourceDefinition and docs/spec.md from the API's models.
+
+Run `python -m quantcal_operator.crd`. Start reading at `generated_files`.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -31,7 +34,7 @@ def generated_files() -> dict[Path, str]:
     crd = _HEADER + yaml.safe_dump(definition(), sort_keys=False, width=120)
     return {
         Path(f"crds/{GROUP}_{PLURAL}.yaml"): crd,
-        # Among the templates, because Helm never upgrades what is in a chart's crds/ folder.
+        # The chart has it as a template, because Helm never upgrades a chart's crds/ folder.
         Path("helm/quantcal/templates/crd.yaml"): crd,
         Path("docs/spec.md"): render_manual(_document_schema()),
     }
@@ -71,7 +74,7 @@ def definition() -> dict[str, Any]:
 
 def _document_schema() -> dict[str, Any]:
     return {
-        "description": "Calibrates a language model and writes a quantized checkpoint of it.",
+        "description": "A job that calibrates a language model and writes a quantized checkpoint.",
         "type": "object",
         "required": ["spec"],
         "x-kubernetes-validations": [NAME_FITS_A_LABEL._asdict()],
@@ -79,9 +82,9 @@ def _document_schema() -> dict[str, Any]:
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": {"description": "What to compute, and where.", **schema_of(Spec)},
+            "spec": {"description": "What the job computes, and where.", **schema_of(Spec)},
             "status": {
-                "description": "Where the job stands.",
+                "description": "The state of the job, as the operator last saw it.",
                 "default": default_of(Status()),
                 **schema_of(Status),
             },

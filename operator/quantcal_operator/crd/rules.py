@@ -18,6 +18,15 @@ NAME_FITS_A_LABEL = Rule(
     "self.metadata.name.size() <= 63", "the name must be at most 63 characters long"
 )
 
+
+def _group_size_rule(scheme: schemes.SchemeName) -> Rule:
+    preset, rule = schemes.PRESETS[scheme], f"self.scheme != '{scheme}' || !has(self.groupSize)"
+    if preset.group_sizes:
+        sizes, formats = list(preset.group_sizes), preset.grouped_formats
+        rule += f" || (self.groupSize in {sizes} && self.format in {formats})"
+    return Rule(rule, schemes.group_size_message(scheme))
+
+
 MIRRORED: dict[type[ApiModel], list[Rule]] = {
     spec.Model: [
         Rule(
@@ -55,10 +64,10 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
     spec.Quantization: [
         *(
             Rule(
-                f"self.scheme != '{scheme}' || self.format in {list(formats)}",
-                schemes.unsuitable_format(scheme),
+                f"self.scheme != '{scheme}' || self.format in {list(preset.formats)}",
+                schemes.format_message(scheme),
             )
-            for scheme, formats in schemes.FORMATS_OF.items()
+            for scheme, preset in schemes.PRESETS.items()
         ),
         Rule(
             f"!has(self.kvCache) || self.format in {list(schemes.FORMATS_WITH_KV_SCALES)}",
@@ -69,14 +78,7 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             " || !('dynamic' in [self.kvCache.k, self.kvCache.v])",
             "a dynamic kvCache needs the angelslim format",
         ),
-        Rule(
-            "!has(self.groupSize) || self.groupSize == 128 || self.scheme != 'w4a8'",
-            "the loader of w4a8 takes only a groupSize of 128",
-        ),
-        Rule(
-            "!has(self.groupSize) || (self.scheme.startsWith('w4') && self.format != 'slimquant')",
-            "groupSize applies only to 4-bit schemes in compressed-tensors",
-        ),
+        *map(_group_size_rule, schemes.PRESETS),
     ],
     spec.HeldOut: [
         Rule(
@@ -114,7 +116,7 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
     ],
     pods.EnvVar: [Rule("has(self.value) != has(self.valueFrom)", "set either value or valueFrom")],
 }
-"""The models' own validators, said again in CEL."""
+"""The CEL equivalents of the models' own validators."""
 
 EDITABLE = (
     "pods",
@@ -147,9 +149,10 @@ def _unchanged(path: str) -> str:
 
 
 def _verification_unchanged() -> str:
-    """The CRD of version 0.1.0 wrote a maxPerplexityIncrease of 0.5 into each job that had none.
+    """Returns the rule that makes `verification` immutable, with one exception.
 
-    Such a job's own manifest still has none, so that one value may be removed. It may not be added.
+    The CRD of version 0.1.0 wrote a maxPerplexityIncrease of 0.5 into each job that had none. Such
+    a job's own manifest still has none, so that one value may be removed. It may not be added.
     """
     limit = "verification.maxPerplexityIncrease"
     removed = f"!has(self.{limit}) && has(oldSelf.{limit}) && oldSelf.{limit} == 0.5"

@@ -1,4 +1,4 @@
-"""Pydantic's JSON Schema, rewritten as the structural OpenAPI schema that a CRD must have."""
+"""Rewrites pydantic's JSON Schema as the structural OpenAPI schema that a CRD must have."""
 
 from typing import Any
 
@@ -69,7 +69,7 @@ def _inline(schema: Schema, definitions: dict[str, Schema]) -> Schema:
 
 
 def _without_blanks(default: Any) -> Any:
-    """A default with no nulls, which Kubernetes refuses, and nothing empty, which is clutter."""
+    """Drops the nulls from a default, since Kubernetes refuses them, and whatever is empty."""
     if isinstance(default, dict):
         kept = {key: _without_blanks(value) for key, value in default.items()}
         return {key: value for key, value in kept.items() if value is not None} or None

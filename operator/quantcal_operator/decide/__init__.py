@@ -1,4 +1,4 @@
-"""From a job and its children as they are, to actions and a status. Start at `reconcile`.
+"""Decides a job's status and actions from its observed state. Start at `decision`.
 
-Nothing here does I/O or remembers anything, so a pass may be repeated, or cut short at any point.
+Nothing here does I/O or keeps state, so a reconcile may be repeated, or cut short at any point.
 """

@@ -1,4 +1,4 @@
-"""What the platform team chose when it installed the operator, and which jobs that forbids."""
+"""The settings that the operator was installed with, and the jobs that they forbid."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,13 +11,14 @@ from quantcal_api.spec import Spec
 class Installation:
     worker_image: str
     namespace: str
-    """The operator's own."""
+    """The operator's own namespace."""
     allowed_images: tuple[str, ...] = ()
-    """Patterns. With none, any image is allowed."""
+    """Shell-style patterns of the images that a job may name. With none, any is allowed."""
     allow_remote_code: bool = False
     allow_rdma: bool = False
 
-    def objection(self, spec: Spec) -> str | None:
+    def violation(self, spec: Spec) -> str | None:
+        """Returns a message that names what the spec asks for and may not have, if anything."""
         if spec.model.trust_remote_code and not self.allow_remote_code:
             return "model.trustRemoteCode is not allowed here: see the chart's allowRemoteCode"
         if spec.pods.rdma and not self.allow_rdma:

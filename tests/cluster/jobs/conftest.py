@@ -1,10 +1,15 @@
-"""CalibrationJobs under the installed operator, in namespaces that enforce `restricted`."""
+"""CalibrationJobs under the installed operator, in namespaces that enforce `restricted`.
+
+The tests in `concurrent` run beside two long jobs. Those in this folder need the cluster to
+themselves, mostly because they stop the operator or remove KubeRay.
+"""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.cluster.jobs.inputs import LENGTHS, PODS
+from tests.cluster.jobs.inputs import IDLE_RAY, LENGTHS
 from tests.cluster.product import Job, installed
 from tests.support.checkout import ROOT
 from tests.support.models import write_tiny_model
@@ -41,10 +46,17 @@ def bucket(cluster, inputs):
 
 
 @pytest.fixture(scope="package")
-def spec_in(cluster, bucket, tmp_path_factory):
+def site(tmp_path_factory):
+    """The folder that is on the Python path of every pod."""
+    folder = tmp_path_factory.mktemp("site")
+    shutil.copytree(Path(__file__).with_name("site"), folder, dirs_exist_ok=True)
+    shutil.copy(ROOT / "tests/support/ray_site/sitecustomize.py", folder / "ray_loopback.py")
+    return folder
+
+
+@pytest.fixture(scope="package")
+def spec_in(cluster, bucket, site):
     """Readies a namespace, and returns a function that completes a spec for it."""
-    site = tmp_path_factory.mktemp("site")
-    shutil.copy(ROOT / "tests/support/ray_site/sitecustomize.py", site)
 
     def spec_in(namespace):
         cluster.claim("site", namespace, site)
@@ -52,12 +64,12 @@ def spec_in(cluster, bucket, tmp_path_factory):
         cluster.apply(secret | {"stringData": cluster.s3.credentials}, namespace)
         return lambda name, **fields: {
             "model": {"uri": f"{bucket}/tiny"},
-            "dataset": {"uri": f"{bucket}/rows.jsonl", "samples": len(LENGTHS)},
+            "dataset": {"uri": f"{bucket}/rows.jsonl", "samples": 12},
             # It takes a minute, so only the jobs that are about it turn it on.
             "verification": {"enabled": False},
             "output": {"uri": f"{bucket}/out/{name}"},
             "storage": {"secretName": "s3", "endpoint": cluster.s3.endpoint},
-            "pods": PODS,
+            "pods": IDLE_RAY,
             "backoffLimit": 0,
             **fields,
         }

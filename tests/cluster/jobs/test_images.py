@@ -12,7 +12,7 @@ PARTS = ("operator", "worker")
 NODE = {"kubernetes.io/hostname": "node1"}
 
 PROBE = """\
-import importlib.util, json, os, pathlib, py_compile, sys
+import ctypes, importlib.util, json, os, pathlib, py_compile, sys
 from triton.runtime import build, cache
 
 folder = cache.get_cache_manager("00" * 32).cache_dir
@@ -25,6 +25,7 @@ print(json.dumps({
     "root is read-only": bool(os.statvfs("/").f_flag & os.ST_RDONLY),
     "cache is writable": os.access(folder, os.W_OK),
     "built": module.__name__,
+    "verbs": [ctypes.CDLL(name)._name for name in ("libibverbs.so.1", "libmlx5.so.1")],
     "bytecode is current": int.from_bytes(stamp, "little") == int(source.stat().st_mtime),
     "mounted programs": [path for path in mounts if path.startswith(("/usr", "/opt"))],
     "build secrets": [path for path in pathlib.Path("/run/secrets").glob("*") if path.read_bytes()],
@@ -99,6 +100,7 @@ def test_triton_can_build_a_launcher_in_a_pod_that_mounts_no_environment(
         "root is read-only": True,
         "cache is writable": True,
         "built": "launcher",
+        "verbs": ["libibverbs.so.1", "libmlx5.so.1"],
         "bytecode is current": True,
         "mounted programs": [],
         "build secrets": [],

@@ -1,24 +1,24 @@
-"""The operator is stopped, and upgraded."""
+"""The operator works without KubeRay, under load, and through its own upgrade."""
 
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import operator_load
-from tests.cluster.product import (
-    helm_install,
-    operator_pods,
-    operator_stopped,
-)
+from tests.cluster.product import helm_install, operator_pods, operator_stopped
 
 
-def test_a_namespace_goes_while_the_operator_is_stopped(cluster, namespace, submit):
-    submit("doomed").wait_for("Preparing")
+def test_a_job_waits_for_kuberay_and_deleting_it_frees_its_gpus_without_the_operator(
+    cluster, submit
+):
+    with cluster.without_kuberay():
+        job = submit("early")
+        job.wait_for("Provisioning", "KubeRayMissing")
+    cluster.wait_until(job.gpu_pods, "a worker to be placed")
 
     with operator_stopped(cluster):
-        cluster.kubectl("delete", "namespace", namespace, "--timeout=90s")
-
-    assert cluster.get("namespace", namespace) is None
+        job.kubectl("delete", "--timeout=10s")
+        job.wait_until_gpus_are_free()
 
 
 def test_the_operator_load_benchmark_runs(cluster, namespace, capsys):
@@ -51,4 +51,4 @@ def test_an_upgrade_never_runs_two_operators_and_updates_the_crd(cluster):
 
     assert most == 1
     assert before["metadata"]["name"] not in [p["metadata"]["name"] for p in operator_pods(cluster)]
-    assert cluster.get("crd", crd)["spec"]["names"]["shortNames"] == ["caljob"]
+    assert cluster.get("customresourcedefinition", crd)["spec"]["names"]["shortNames"] == ["caljob"]

@@ -1,12 +1,30 @@
 """Commands that run in the cluster's network, as its administrator."""
 
+import contextlib
+import http.client
 import json
 import os
+import socket
+from http import HTTPStatus
+from urllib.parse import quote
 
 from tests.support import commands
 
-from . import credentials, network
+from . import credentials, daemons, network
 from .paths import BIN, STATE
+
+_SOCKET = STATE / "api.sock"
+_API_OF = {
+    **dict.fromkeys(["events", "namespaces", "nodes", "persistentvolumeclaims"], "/api/v1"),
+    **dict.fromkeys(["pods", "serviceaccounts", "services"], "/api/v1"),
+    "calibrationjobs": "/apis/quantcal.dev/v1alpha1",
+    "customresourcedefinitions": "/apis/apiextensions.k8s.io/v1",
+    "jobs": "/apis/batch/v1",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
+    "rayclusters": "/apis/ray.io/v1",
+    **dict.fromkeys(["clusterqueues", "workloads"], "/apis/kueue.x-k8s.io/v1beta2"),
+}
+"""The kinds that `get` and `items` read."""
 
 
 def environment():
@@ -15,6 +33,7 @@ def environment():
     return inherited | {
         "PATH": f"{BIN}:{os.environ['PATH']}",
         "KUBECONFIG": str(credentials.kubeconfig("admin")),
+        "GOGC": "300",
         "KUBECACHEDIR": str(STATE / "kubectl"),
         **{f"HELM_{kind}_HOME": str(STATE / "helm") for kind in ("CACHE", "CONFIG", "DATA")},
     }
@@ -48,15 +67,45 @@ def dry_run(manifest, *flags, **options):
 
 
 def get(kind, name, namespace=None):
-    """One object as parsed JSON, or None if it does not exist."""
-    found = kubectl("get", kind, name, "--output=json", "--ignore-not-found", *_within(namespace))
-    return json.loads(found.stdout) if found.stdout else None
+    """Returns one object as parsed JSON, or None if it does not exist."""
+    return _read(f"{_collection(kind, namespace)}/{name}")
 
 
 def items(kind, namespace=None, selector=""):
-    """The objects of a kind that match a label selector, as parsed JSON."""
-    found = kubectl("get", kind, "--output=json", f"--selector={selector}", *_within(namespace))
-    return json.loads(found.stdout)["items"]
+    """Returns the objects of a kind that match a label selector, as parsed JSON."""
+    return _read(f"{_collection(kind, namespace)}?labelSelector={quote(selector)}")["items"]
+
+
+def wait_for_crds(files):
+    """Asks again, because `kubectl wait` fails on a CRD that has no conditions yet."""
+    commands.wait_until(lambda: kubectl("wait", "--for=condition=Established", files), "the CRDs")
+
+
+def start_proxy():
+    """Serves the API on a socket, because polling through kubectl would take half a core."""
+    proxy = [*network.inside(), "kubectl", "proxy", f"--unix-socket={_SOCKET}"]
+    daemons.start("kubectl-proxy", proxy, KUBECONFIG=str(credentials.kubeconfig("admin")))
+    daemons.wait_for("kubectl-proxy", _SOCKET.exists)
+
+
+def _collection(kind, namespace):
+    plural = kind if kind in _API_OF else f"{kind}s"
+    within = f"/namespaces/{namespace}" if namespace else ""
+    return f"{_API_OF[plural]}{within}/{plural}"
+
+
+def _read(path):
+    with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(str(_SOCKET))
+        connection.request("GET", path)
+        response = connection.getresponse()
+        text = response.read().decode()
+    if response.status == HTTPStatus.NOT_FOUND:
+        return None
+    if response.status != HTTPStatus.OK:
+        raise commands.CommandError(response.status, ["GET", path], text)
+    return json.loads(text)
 
 
 def _within(namespace):

@@ -11,7 +11,7 @@ from .s3 import S3
 
 
 class Cluster:
-    s3 = S3()
+    s3 = S3("minio", 9000)
 
     run = staticmethod(client.run)
     kubectl = staticmethod(client.kubectl)
@@ -20,6 +20,7 @@ class Cluster:
     dry_run = staticmethod(client.dry_run)
     get = staticmethod(client.get)
     items = staticmethod(client.items)
+    wait_for_crds = staticmethod(client.wait_for_crds)
     wait_until = staticmethod(commands.wait_until)
     dump = staticmethod(diagnosis.dump)
 
@@ -40,10 +41,11 @@ class Cluster:
             yield
 
     @contextlib.contextmanager
-    def namespace(self):
+    def namespace(self, labels=None):
         """A new namespace that enforces Pod Security `restricted`, deleted after the block."""
         name = f"test-{uuid.uuid4().hex[:8]}"
-        metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+        restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+        metadata = {"name": name, "labels": restricted | (labels or {})}
         self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         try:
             self.wait_until(
@@ -52,8 +54,11 @@ class Cluster:
             yield name
         finally:
             self.kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
-            # The next test needs the GPUs and the memory that these pods hold.
-            self.kubectl("delete", "pods", "--all", "--grace-period=1", f"--namespace={name}")
+            self.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false", "-n", name)
+            # The next test needs the GPUs that these pods hold.
+            self.wait_until(
+                lambda: not any(map(_asks_for_gpus, self.items("pods", name))), "free GPUs"
+            )
 
     def claim(self, name, namespace, folder):
         """Bind a PersistentVolumeClaim to a host folder, which any pod on any node may write."""
@@ -67,7 +72,9 @@ class Cluster:
         self.apply(_object("PersistentVolume", volume, offer))
         self.apply(_object("PersistentVolumeClaim", name, request), namespace)
         self.wait_until(
-            lambda: self.get("pvc", name, namespace)["status"]["phase"] == "Bound",
+            lambda: (
+                self.get("persistentvolumeclaim", name, namespace)["status"]["phase"] == "Bound"
+            ),
             f"claim {name} to be bound",
         )
 
@@ -80,6 +87,16 @@ class Cluster:
 
         phase = self.wait_until(last_phase, f"pod {pod} to end")
         return phase, self.kubectl("logs", pod, f"--namespace={namespace}").stdout
+
+    @contextlib.contextmanager
+    def private_s3(self):
+        """A second MinIO runs inside the block, so that stopping it disturbs no other job."""
+        store = S3("private-minio", 9001)
+        try:
+            store.start()
+            yield store
+        finally:
+            store.stop()
 
     @contextlib.contextmanager
     def gpus(self, count):
@@ -107,6 +124,11 @@ class Cluster:
             yield kueue.queue
         finally:
             kueue.remove()
+
+
+def _asks_for_gpus(pod):
+    limits = (each["resources"].get("limits", {}) for each in pod["spec"]["containers"])
+    return any(nodes.GPU_RESOURCE in each for each in limits)
 
 
 def _object(kind, name, spec):

@@ -22,6 +22,7 @@ COREFILE = f"""\
 
 def start():
     _start_api_server()
+    client.start_proxy()
     _start_controller(
         "kube-controller-manager",
         "--use-service-account-credentials",
@@ -56,6 +57,11 @@ def _start_api_server():
         "--authorization-mode=Node,RBAC",
         # The strictest clusters check owner references, so the chart's RBAC must allow for it.
         "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
+        # Tests assign user ids and inject sidecars with these policies, as platforms do by webhook.
+        "--feature-gates=MutatingAdmissionPolicy=true",
+        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        # Each of these scans every kind in the background, and waits in vain on this etcd.
+        "--feature-gates=DetectCacheInconsistency=false,SizeBasedListCostEstimate=false",
         "--service-account-issuer=https://kubernetes.default.svc",
         f"--service-account-key-file={certificate('apiserver')}",
         f"--service-account-signing-key-file={key('apiserver')}",

@@ -14,7 +14,8 @@ RECORDS = STATE / "daemons"
 
 def environment(**settings):
     """A bare environment: the caller's proxies and cloud credentials stay out of the cluster."""
-    return {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(STATE), **settings}
+    # With Go's default, these programs spend a quarter of their time collecting garbage.
+    return {"PATH": f"{BIN}:{os.environ['PATH']}", "HOME": str(STATE), "GOGC": "300", **settings}
 
 
 def start(name, argv, **settings):

@@ -10,6 +10,7 @@ import shutil
 from tests.support.installing import CACHE
 
 from . import (
+    admission,
     cgroups,
     control_plane,
     credentials,
@@ -22,7 +23,6 @@ from . import (
 )
 from .cluster import Cluster
 from .paths import LOGS, STATE
-from .s3 import S3
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +85,9 @@ def _start():
         credentials.create()
         images.MOUNTS.write_text(json.dumps(images.mounts()))
         control_plane.start()
+        admission.add()
         nodes.start()
-        S3().start()
+        Cluster.s3.start()
         kuberay.add()
         nodes.wait_until_ready()
         nodes.set_gpus(nodes.GPUS)

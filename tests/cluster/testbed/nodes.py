@@ -171,7 +171,9 @@ def _kubelet_config():
         "failSwapOn": False,
         "oomScoreAdj": 0,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        # A change to the node's GPUs shows at once, and an unchanged status is not sent again.
         "nodeStatusUpdateFrequency": "2s",
+        "nodeStatusReportFrequency": "5m",
         # There is no registry to pull an image back from, and a developer's disk is often full.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "100Mi"},

@@ -8,16 +8,17 @@ from tests.support.commands import run
 from . import daemons, network
 from .paths import STATE
 
-ADDRESS = f"{network.HUB_ADDRESS}:9000"
-
 
 class S3:
     """Pods and `Cluster.run` reach `endpoint`. The test's own process is outside the network."""
 
-    endpoint = f"http://{ADDRESS}"
     access_key = "testbed"
     secret_key = "testbed-secret"
     region = "us-east-1"
+
+    def __init__(self, name, port):
+        self._name, self._address = name, f"{network.HUB_ADDRESS}:{port}"
+        self.endpoint = f"http://{self._address}"
 
     @property
     def credentials(self):
@@ -51,23 +52,27 @@ class S3:
     @contextlib.contextmanager
     def stopped(self):
         """An outage: connections are refused inside the block, and the objects survive it."""
-        daemons.stop("minio")
+        self.stop()
         try:
             yield
         finally:
             self.start()
 
+    def stop(self):
+        daemons.stop(self._name)
+
     def start(self):
+        server = ["minio", "server", f"--address={self._address}", STATE / self._name]
         daemons.start(
-            "minio",
-            [*network.inside(), "minio", "server", f"--address={ADDRESS}", STATE / "minio"],
+            self._name,
+            [*network.inside(), *server],
             MINIO_ROOT_USER=self.access_key,
             MINIO_ROOT_PASSWORD=self.secret_key,
             MINIO_BROWSER="off",
             MINIO_CALLHOME_ENABLE="off",
             MINIO_UPDATE="off",
         )
-        daemons.wait_for("minio", lambda: self._rclone("lsd", "--low-level-retries=1", "minio:"))
+        daemons.wait_for(self._name, lambda: self._rclone("lsd", "--low-level-retries=1", "minio:"))
 
     def _rclone(self, *args):
         env = daemons.environment(

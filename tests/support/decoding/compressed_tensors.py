@@ -50,12 +50,13 @@ def _compressed_module(checkpoint, module, group, form):
     weights, inputs = group.weights, group.input_activations
     assert weights.symmetric
     assert not weights.dynamic
-    kinds = {"float-quantized": "float8", "int-quantized": "int8", "pack-quantized": "int4"}
-    assert f"{weights.type}{weights.num_bits}" == kinds[form]
+    kinds = {"float-quantized": ["float8"], "int-quantized": ["int8"]}
+    assert f"{weights.type}{weights.num_bits}" in kinds.get(form, ["int4", "int8"])
     if form == "pack-quantized":
         rows, columns = checkpoint.take(f"{module}.weight_shape", torch.int64, (2,)).tolist()
-        packed = checkpoint.take(f"{module}.weight_packed", torch.int32, (rows, -(-columns // 8)))
-        codes = unpack_from_int32(packed, 4, torch.Size((rows, columns)))
+        words = (rows, -(-columns * weights.num_bits // 32))
+        packed = checkpoint.take(f"{module}.weight_packed", torch.int32, words)
+        codes = unpack_from_int32(packed, weights.num_bits, torch.Size((rows, columns)))
         assert f"{module}.weight" not in checkpoint.left
     else:
         codes = checkpoint.take(f"{module}.weight", FP8 if weights.type == "float" else torch.int8)
@@ -71,7 +72,7 @@ def _compressed_module(checkpoint, module, group, form):
     else:
         assert (weights.strategy, weights.block_structure) == ("block", [128, 128])
         tile, shape = (128, 128), block_counts(codes.shape)
-    dtype = checkpoint.dtype if weights.num_bits == 4 else torch.float32
+    dtype = checkpoint.dtype if form == "pack-quantized" else torch.float32
     scale = checkpoint.scale(f"{module}.weight_scale", shape, dtype=dtype)
 
     if inputs and EXPERT.fullmatch(module) and weights.num_bits == 8:

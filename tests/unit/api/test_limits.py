@@ -1,21 +1,19 @@
 """Which limits a job is held to."""
 
-from typing import get_args
-
 import pytest
 
-from quantcal_api.schemes import DEFAULT_LIMITS, FORMATS_OF, Scheme
+from quantcal_api.schemes import PRESETS
 from quantcal_api.spec import Spec
 from tests.support.specs import MINIMAL_SPEC
 
 
 def limits_of(scheme, **verification):
-    quantization = {"scheme": scheme, "format": FORMATS_OF[scheme][0]}
+    quantization = {"scheme": scheme, "format": PRESETS[scheme].formats[0]}
     sections = {"quantization": quantization, "verification": verification}
     return Spec.model_validate(MINIMAL_SPEC | sections).limits
 
 
-@pytest.mark.parametrize("scheme", get_args(Scheme))
+@pytest.mark.parametrize("scheme", PRESETS)
 def test_no_default_lets_perplexity_grow_by_over_a_fifth_or_the_kl_reach_a_half(scheme):
     limits = limits_of(scheme)
 
@@ -25,7 +23,7 @@ def test_no_default_lets_perplexity_grow_by_over_a_fifth_or_the_kl_reach_a_half(
 
 @pytest.mark.parametrize("given", [0, 0.5])
 def test_a_limit_that_is_given_replaces_only_its_own_default(given):
-    kl, increase = DEFAULT_LIMITS["w4a16"]
+    kl, increase = PRESETS["w4a16"].limits
 
     assert limits_of("w4a16", maxKl=given) == (given, increase)
     assert limits_of("w4a16", maxPerplexityIncrease=given) == (kl, given)

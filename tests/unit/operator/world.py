@@ -1,18 +1,19 @@
-"""An API server in memory with one CalibrationJob, for driving the real controller by hand.
+"""An API server in memory with one CalibrationJob, for driving the real reconciler by hand.
 
 The tests play every other part: the Job controller, the scheduler, the kubelet and KubeRay.
 """
 
+import itertools
 import json
 from datetime import UTC, datetime, timedelta
 
 from prometheus_client import CollectorRegistry
 
-from quantcal_operator.controller import Controller
+from quantcal_operator.controller.client import ApiError
+from quantcal_operator.controller.metrics import Metrics
+from quantcal_operator.controller.observe import Observer
+from quantcal_operator.controller.reconciler import Reconciler
 from quantcal_operator.decide.installation import Installation
-from quantcal_operator.kube import KubeError
-from quantcal_operator.metrics import Metrics
-from quantcal_operator.survey import Survey
 from tests.support.specs import MINIMAL_SPEC
 
 PLAN = {
@@ -70,17 +71,20 @@ class World:
         self.job = {
             "kind": "CalibrationJob",
             "metadata": {"namespace": "team", "name": "tiny", "uid": "uid-1", "generation": 1},
-            "spec": MINIMAL_SPEC | spec,
+            # The API server fills in `pods`.
+            "spec": {"pods": {}} | MINIMAL_SPEC | spec,
         }
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.installation = Installation("worker:1", "quantcal-system")
         self.registry = CollectorRegistry()
         self.metrics = Metrics(self.registry)
         self.objects = {}
-        """Jobs, RayClusters and NetworkPolicies, by name."""
+        """Jobs and RayClusters, by name."""
+        self.policies = {}
         self.pods = []
         self.events = []
         self.writes = []
+        self.patches = []
         self.warnings = {}
         """The messages of warning events, by their object's name."""
         self.progress = None
@@ -88,13 +92,22 @@ class World:
         self.asked = 0
         """How often it was asked."""
         self.errors = {}
-        """What to raise on creating a kind, on writing the "status", or on a "delete"."""
+        """What to raise on creating a kind, on writing the "status", a "patch" or a "delete"."""
         self._pods_made = 0
+        self._uids = itertools.count()
 
-    def run_pass(self):
-        survey = Survey(self, self._ask_driver)
-        controller = Controller(self, survey, self.installation, self.metrics, lambda: self.now)
-        return controller.run_pass("team", "tiny")
+    @property
+    def reconciler(self):
+        observer = Observer(self, self._ask_driver)
+        return Reconciler(self, observer, self.installation, self.metrics, lambda: self.now)
+
+    def reconcile(self):
+        reconciler, written = self.reconciler, len(self.writes)
+        due = reconciler.reconcile("team", "tiny")
+        # The write of the status triggers the reconcile that gives a new policy its cluster.
+        if self.writes[written:][:2] == ["create policy", "status"]:
+            return reconciler.reconcile("team", "tiny")
+        return due
 
     def _ask_driver(self, address):
         self.asked += 1
@@ -113,13 +126,12 @@ class World:
         return self.status["conditions"][0]["message"]
 
     @property
-    def children(self):
+    def resources(self):
         """The latest Job or RayCluster of each short name."""
-        workloads = (each for each in self.objects.values() if each["kind"] != "NetworkPolicy")
-        return {short_name(each["metadata"]["name"]): each for each in workloads}
+        return {short_name(name): each for name, each in self.objects.items()}
 
     @property
-    def child_writes(self):
+    def resource_writes(self):
         return [write for write in self.writes if write != "status"]
 
     def stage(self, name):
@@ -131,20 +143,20 @@ class World:
     def pods_of(self, role):
         return [pod for pod in self.pods if pod["metadata"]["labels"]["quantcal.dev/role"] == role]
 
-    def make_pod(self, child, status):
+    def make_pod(self, resource, status):
         """The pod of "head" is the RayCluster's head, and that of a cluster a worker."""
-        if child == "head":
-            owner = next(self.children[name] for name in CLUSTERS if name in self.children)
+        if resource == "head":
+            owner = next(self.resources[name] for name in CLUSTERS if name in self.resources)
             group = owner["spec"]["headGroupSpec"]
         else:
-            owner = self.children[child]
+            owner = self.resources[resource]
             (group,) = owner["spec"].get("workerGroupSpecs", [owner["spec"]])
         template = through_json(group["template"])
         self._pods_made += 1
         metadata = template["metadata"] | {
-            "name": f"{child}-{self._pods_made}",
+            "name": f"{resource}-{self._pods_made}",
             "creationTimestamp": self.now.isoformat(),
-            "ownerReferences": [{"name": owner["metadata"]["name"]}],
+            "ownerReferences": [{"kind": owner["kind"], "uid": owner["metadata"]["uid"]}],
         }
         placement = {} if status["phase"] == "Pending" else {"nodeName": "node1"}
         pod = {"metadata": metadata, "spec": template["spec"] | placement, "status": status}
@@ -152,77 +164,91 @@ class World:
         return pod
 
     def sweep(self):
-        """Removes the pods whose owner is gone."""
-        self.pods[:] = [
-            pod
-            for pod in self.pods
-            if pod["metadata"]["ownerReferences"][0]["name"] in self.objects
-        ]
+        """Removes whatever has no owner left, as Kubernetes' garbage collector does."""
+
+        def is_owned(resource):
+            everything = (self.job, *self.objects.values(), *self.policies.values())
+            uids = {each["metadata"]["uid"] for each in everything}
+            return any(owner["uid"] in uids for owner in resource["metadata"]["ownerReferences"])
+
+        self.policies = {name: each for name, each in self.policies.items() if is_owned(each)}
+        self.objects = {name: each for name, each in self.objects.items() if is_owned(each)}
+        self.pods[:] = filter(is_owned, self.pods)
+
+    def expire(self):
+        """Removes the Jobs that have ended and have a time to live, and what they own."""
+        for name, resource in list(self.objects.items()):
+            if "ttlSecondsAfterFinished" in resource["spec"] and "status" in resource:
+                del self.objects[name]
+        self.sweep()
 
     # The other parts. Each acts and lets the operator answer.
 
     def edit(self, **spec):
         self.job["spec"] = {k: v for k, v in (self.job["spec"] | spec).items() if v is not None}
         self.job["metadata"]["generation"] += 1
-        return self.run_pass()
+        return self.reconcile()
 
     def wait(self, seconds):
         self.now += timedelta(seconds=seconds)
-        return self.run_pass()
+        return self.reconcile()
 
-    def add_pod(self, child, status):
-        pod = self.make_pod(child, status)
-        self.run_pass()
+    def add_pod(self, resource, status):
+        pod = self.make_pod(resource, status)
+        self.reconcile()
         return pod
 
-    def set_status(self, child, *conditions):
-        self.children[child]["status"] = {"conditions": list(conditions)}
-        self.run_pass()
+    def set_status(self, resource, *conditions):
+        self.resources[resource]["status"] = {"conditions": list(conditions)}
+        self.reconcile()
 
     def collect_garbage(self):
         self.sweep()
-        self.run_pass()
+        self.reconcile()
 
-    def finish(self, child):
-        if child in CLUSTERS:
+    def finish(self, resource):
+        if resource in CLUSTERS:
             self.make_pod("head", RUNNING)
-            (group,) = self.children[child]["spec"]["workerGroupSpecs"]
+            (group,) = self.resources[resource]["spec"]["workerGroupSpecs"]
             for _ in range(group["replicas"] * group["numOfHosts"]):
-                self.make_pod(child, RUNNING)
-            self.set_status(child, condition("RayClusterProvisioned"))
+                self.make_pod(resource, RUNNING)
+            self.set_status(resource, condition("RayClusterProvisioned"))
         else:
-            self.add_pod(child, exited(0, OUTCOMES.get(child, {})))
-            self.set_status(child, condition("Complete"))
+            self.add_pod(resource, exited(0, OUTCOMES.get(resource, {})))
+            self.set_status(resource, condition("Complete"))
         self.collect_garbage()
 
-    def fail(self, child, *pods):
+    def fail(self, resource, *pods):
         for status in pods:
-            self.make_pod(child, status)
-        self.set_status(child, condition("FailureTarget", message="reached the backoff limit"))
+            self.make_pod(resource, status)
+        self.set_status(resource, condition("FailureTarget", message="reached the backoff limit"))
         self.collect_garbage()
 
     def advance_to(self, target):
-        """Finishes each child until `target` has just been created, or to the end."""
-        self.run_pass()
-        for child in ("prepare", "ray", "calibrate", "merge", "quantize", "vray", "verify"):
-            if child == target:
+        """Finishes each resource until `target` has just been created, or to the end."""
+        self.reconcile()
+        for resource in ("prepare", "ray", "calibrate", "merge", "quantize", "vray", "verify"):
+            if resource == target:
                 break
-            if child in self.children:
-                self.finish(child)
+            if resource in self.resources:
+                self.finish(resource)
         return self
 
-    # The interface of quantcal_operator.kube.Kube.
+    # The interface of quantcal_operator.controller.client.Kube.
 
     def get(self, kind, namespace, name):
         return through_json(self.job)
 
     def find(self, kind, namespace, label, value):
-        children = [child for child in self.objects.values() if child["kind"] == kind]
-        found = self.pods if kind == "Pod" else children
+        resources = (*self.objects.values(), *self.policies.values())
+        found = self.pods if kind == "Pod" else [each for each in resources if each["kind"] == kind]
         return [each for each in found if each["metadata"]["labels"][label] == value]
 
     def warnings_about(self, namespace, name):
-        return [{"reason": "Failed", "message": text} for text in self.warnings.get(name, [])]
+        def reason(text):
+            return "FailedCreate" if text.startswith("Error creating") else "Failed"
+
+        return [{"reason": reason(text), "message": text} for text in self.warnings.get(name, [])]
 
     def create(self, manifest):
         kind = manifest["kind"]
@@ -232,15 +258,34 @@ class World:
             self.events.append((manifest["type"], manifest["reason"]))
             return
         name = manifest["metadata"]["name"]
-        if name in self.objects:
-            raise KubeError(409, "already exists")
-        self.objects[name] = through_json(manifest)
-        self.objects[name]["metadata"]["creationTimestamp"] = self.now.isoformat()
+        store = self.policies if kind == "NetworkPolicy" else self.objects
+        if name in store:
+            raise ApiError(409, "already exists")
+        store[name] = through_json(manifest)
+        filled_in = {
+            "creationTimestamp": self.now.isoformat(),
+            "uid": f"resource-{next(self._uids)}",
+        }
+        store[name]["metadata"] |= filled_in
         self.writes.append(f"create {'policy' if kind == 'NetworkPolicy' else short_name(name)}")
+
+    def patch(self, kind, namespace, name, patch):
+        if error := self.errors.get("patch"):
+            raise error
+        target = self._pod(name) if kind == "Pod" else self.policies[name]
+        for part, fields in through_json(patch).items():
+            target[part] |= fields
+        self.patches.append(name)
+
+    def _pod(self, name):
+        return next(pod for pod in self.pods if pod["metadata"]["name"] == name)
 
     def delete(self, kind, namespace, name):
         if error := self.errors.get("delete"):
             raise error
+        if kind == "Pod":
+            self.pods.remove(self._pod(name))
+            return
         assert self.objects.pop(name)["kind"] == kind
         self.writes.append(f"delete {short_name(name)}")
 

@@ -12,11 +12,12 @@ import yaml
 
 from quantcal_api.spec import Spec, Storage
 from quantcal_api.status import Status
-from quantcal_worker.checkpoint.scales import Scales
+from quantcal_worker.quantization.activation_scales import input_amax
 from quantcal_worker.report.contents import Report
 from quantcal_worker.stages.merge import merge
+from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.storage import Folder
-from tests.support.channels import stored_profiles
+from tests.support.channels import stored_channel_stats
 from tests.support.jobs import artifact, load_spec, report_in
 from tests.unit.operator.world import World
 
@@ -36,7 +37,7 @@ def reopened(model, stored):
 def met_by_the_operator(job):
     world = World()
     world.job = job
-    world.run_pass()
+    world.reconcile()
     return world
 
 
@@ -59,10 +60,10 @@ def test_its_artifacts_give_the_quantizer_their_ranges_and_channels():
     bounds = artifact(RESULTS, "activation_stats.json")[site]
     peak = max(-bounds["min"], bounds["max"])
 
-    scales = Scales.load(Folder.open(str(RESULTS / "calibration"), Storage()))
+    ranges = Ranges.load(Folder.open(str(RESULTS / "calibration"), Storage()))
 
-    assert scales.input_peak(site) == peak > 0
-    assert stored_profiles(RESULTS)[site].peaks.max() == pytest.approx(peak)
+    assert input_amax(ranges, site) == peak > 0
+    assert stored_channel_stats(RESULTS)[site].amax.max() == pytest.approx(peak)
 
 
 def test_its_report_opens_whole():
@@ -88,7 +89,7 @@ def test_a_job_at_work_goes_on_with_its_own_image_and_names():
     job = stored_job("Calibrating")
     image = job["status"]["workerImage"]
 
-    (cluster,) = met_by_the_operator(job).children.values()
+    (cluster,) = met_by_the_operator(job).resources.values()
 
     assert cluster["metadata"]["name"] == "qwen3-fp8-8bdae6cc-ray-1"
     assert cluster["spec"]["headGroupSpec"]["template"]["spec"]["containers"][0]["image"] == image

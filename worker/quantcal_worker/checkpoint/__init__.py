@@ -1,6 +1,5 @@
-"""Writes a quantized checkpoint by streaming the source's tensors. The model is never built.
+"""Writes the checkpoint that the quantization plan describes. The model is never built.
 
-From headers alone, `methods` and `layout` decide what becomes of each tensor, `formats` declares
-what is stored for it, and `blueprint` sums that up before any GPU is held. Then `writer` streams
-each file, with values that `conversion` gets from the pure functions of `numerics`.
+`writer` streams each file, with tensors that `conversion` makes from the source's, a layer at a
+time. `model_folder` stores them and records their hashes.
 """

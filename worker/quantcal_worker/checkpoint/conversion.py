@@ -1,192 +1,200 @@
 """Turns one layer's source tensors into stored ones, as tasks that can run side by side."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Final, NamedTuple
 
 import torch
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.checkpoint.blueprint import Blueprint
-from quantcal_worker.checkpoint.factors import Factors, factors_of
-from quantcal_worker.checkpoint.formats.base import Quantized
-from quantcal_worker.checkpoint.layout import Section
-from quantcal_worker.checkpoint.methods import BLOCK, Number
-from quantcal_worker.checkpoint.numerics import scaling
-from quantcal_worker.checkpoint.processor import Processor
-from quantcal_worker.checkpoint.profiles import Profiles
-from quantcal_worker.checkpoint.scales import Scales
-from quantcal_worker.checkpoint.selection import Group
-from quantcal_worker.checkpoint.stream import Piece
-from quantcal_worker.errors import StageError
-from quantcal_worker.packing import spans
-from quantcal_worker.source.tensors import StoredTensor
+from quantcal_worker.checkpoint.compute_device import ComputeDevice
+from quantcal_worker.checkpoint.smoothing_scales import smoothing_scales
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.packing import spans
+from quantcal_worker.quantization import scaling
+from quantcal_worker.quantization.activation_scales import input_amax
+from quantcal_worker.quantization.algorithms import ALGORITHMS
+from quantcal_worker.quantization.algorithms.base import WeightAlgorithm
+from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
+from quantcal_worker.quantization.formats.base import Quantized
+from quantcal_worker.quantization.layout import LayerPlan, Layout
+from quantcal_worker.quantization.plan import FusedModule
 from quantcal_worker.statistics.channel_file import ChannelFile
+from quantcal_worker.statistics.ranges import Ranges
+from quantcal_worker.storage.safetensors import StoredTensor
+from quantcal_worker.storage.tensor_stream import NamedTensor
 
-_COPIED_AT_ONCE: Final = 2**25
-"""Bytes."""
+_BYTES_COPIED_AT_ONCE: Final = 2**25
+_CHUNK_ROW_MULTIPLE: Final = 128
+"""No scheme's block is higher than this, so none spans two chunks."""
 
 
 class Task(NamedTuple):
-    run: Callable[[], list[Piece]]
+    run: Callable[[], list[NamedTensor]]
     size: int
     """The bytes that it reads."""
 
 
-def tasks_of(
-    section: Section,
-    blueprint: Blueprint,
-    scales: Scales,
-    channels: ChannelFile,
-    processor: Processor,
-) -> Iterator[Task]:
-    """In the order of the blueprint's entries."""
-    profiles, tensors = Profiles(channels), blueprint.inventory.tensors
-    factors = factors_of(section.folds, blueprint.inventory, profiles, processor)
-    layer = _Layer(blueprint, scales, profiles, factors, processor)
-    for name in section.kept:
-        for span in _row_spans(tensors[name]):
-            yield Task(partial(layer.keep, name, span), min(tensors[name].size, _COPIED_AT_ONCE))
-    for group in section.groups:
-        size = sum(tensors[f"{member}.weight"].size for member in group.members)
-        yield Task(partial(layer.quantize, group), size)
+class _Fitted(NamedTuple):
+    stats: InputStats | None
+    """The statistics of a module's input, after smoothing."""
+    algorithm: WeightAlgorithm
 
 
-@dataclass(frozen=True)
-class _Layer:
-    blueprint: Blueprint
-    scales: Scales
-    profiles: Profiles
-    factors: Factors
-    processor: Processor
+class LayerConverter:
+    def __init__(
+        self,
+        layer: LayerPlan,
+        layout: Layout,
+        ranges: Ranges,
+        channels: ChannelFile,
+        compute: ComputeDevice,
+    ) -> None:
+        self._layer, self._layout, self._ranges, self._compute = layer, layout, ranges, compute
+        self._weights, self._stats = layout.weights, LayerStats(channels)
+        self._smoothing = smoothing_scales(layer, layout, self._stats, compute)
+        self._fitted: dict[tuple[str, str], _Fitted] = {}
+        self._locks = defaultdict[str, threading.Lock](threading.Lock)
 
-    @property
-    def device(self) -> torch.device:
-        return self.processor.device
+    def tasks(self) -> Iterator[Task]:
+        """Yields the tasks in the order of the layout's tensors."""
+        tensors = self._weights.tensors
+        for name in self._layer.unquantized:
+            size = min(tensors[name].size, _BYTES_COPIED_AT_ONCE)
+            for rows in _row_spans(tensors[name]):
+                yield Task(partial(self._copy, name, rows), size)
+        for module in self._layer.modules:
+            size = sum(tensors[f"{member}.weight"].size for member in module.members)
+            yield Task(partial(self._quantize, module), size)
 
-    def keep(self, name: str, rows: range | None) -> list[Piece]:
-        inventory = self.blueprint.inventory
-        values = self.factors.folded(name, inventory.load(name, rows))
-        return [(name, _finite(name, values.to(inventory.dtype_of(name))))]
+    def _copy(self, name: str, rows: range | None) -> list[NamedTensor]:
+        values = self._smoothing.folded(name, self._weights.load(name, rows))
+        return [(name, check_finite(name, values.to(self._weights.dtype_of(name))))]
 
-    def quantize(self, group: Group) -> list[Piece]:
-        inventory, format_ = self.blueprint.inventory, self.blueprint.format
-        weights = {member: self._on_device(f"{member}.weight") for member in group.members}
-        dtype = format_.scale_dtype(self.blueprint.linear(group, group.members[0]))
-        peak = max(self._peak(member, weight) for member, weight in weights.items())
-        # With unequal scales in a group, vLLM would round the weights a second time at load.
-        shared = scaling.scale_for(torch.tensor([[peak]]), group.method.weights.number, dtype)
-        input_scale = self._input_scale(group, dtype)
+    def _quantize(self, module: FusedModule) -> list[NamedTensor]:
+        layout, fitted = self._layout, self._fit(module)
+        weights = {member: self._load_on_device(f"{member}.weight") for member in module.members}
+        scale_dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
+        amax = max(self._amax(member, weight) for member, weight in weights.items())
+        # With unequal scales in a fused module, vLLM would round the weights again at load.
+        shared = scaling.scale_for(torch.tensor([[amax]]), module.scheme.weights.dtype, scale_dtype)
+        input_scale = self._input_scale(module, fitted.stats, scale_dtype)
 
-        pieces = []
-        for member in group.members:
-            stored, scales = self._rounded(group, member, weights.pop(member), shared, dtype)
-            linear, bias = self.blueprint.linear(group, member), f"{member}.bias"
-            folded = self.factors.folded(bias, inventory.load(bias)) if linear.bias_dtype else None
-            quantized = Quantized(stored, scales, input_scale, folded)
-            for suffix, part in format_.parts(linear).items():
+        stored = []
+        for member in module.members:
+            rounded = self._round(module, member, weights.pop(member), fitted, shared, scale_dtype)
+            linear, bias = layout.linear(module, member), None
+            if linear.bias_dtype:
+                bias = self._smoothing.folded(
+                    f"{member}.bias", self._weights.load(f"{member}.bias")
+                )
+            quantized = Quantized(*rounded, input_scale, bias)
+            for suffix, spec in layout.format.tensors(linear).items():
                 try:
-                    values = part.make(quantized)
+                    values = spec.make(quantized)
                 except StageError as error:
                     raise StageError(error.cause, f"{member}: {error}") from error
                 assert values is not None
                 name = f"{member}.{suffix}"
-                pieces.append((name, _finite(name, values.to(part.dtype))))
-        return pieces
+                stored.append((name, check_finite(name, values.to(spec.dtype))))
+        return stored
 
-    def _on_device(self, name: str) -> torch.Tensor:
-        inventory = self.blueprint.inventory
-        if self.device.type == "cpu":
-            return inventory.load(name)
-        pieces = _row_spans(inventory.tensors[name])
-        return torch.cat([inventory.load(name, span).to(self.device) for span in pieces])
+    def _fit(self, module: FusedModule) -> _Fitted:
+        """The experts of a layer read one input, so the algorithm is fitted once for them."""
+        stats = self._stats.of(module.name)
+        name = stats.name if stats else module.name
+        with self._locks[name]:
+            if (key := (name, module.algorithm)) not in self._fitted:
+                if stats and (scales := self._smoothing.inputs.get(module.members[0])) is not None:
+                    stats = stats.smoothed(scales)
+                algorithm = ALGORITHMS[module.algorithm].fit(stats, self._compute.device)
+                self._fitted[key] = _Fitted(stats, algorithm)
+            return self._fitted[key]
 
-    def _by_chunks(
+    def _input_scale(
+        self, module: FusedModule, stats: InputStats | None, scale_dtype: torch.dtype
+    ) -> torch.Tensor | None:
+        if not (args := module.scheme.static_input):
+            return None
+        if stats and module.members[0] in self._smoothing.inputs:
+            amax = float(stats.amax.max())
+        else:
+            amax = input_amax(self._ranges, module.name)
+        return scaling.input_scale(amax, args.dtype, scale_dtype)
+
+    def _round(
+        self,
+        module: FusedModule,
+        member: str,
+        weight: torch.Tensor,
+        fitted: _Fitted,
+        tensor_scale: torch.Tensor,
+        scale_dtype: torch.dtype,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the quantized values, which are still on the device, and their scales."""
+        args, device = module.scheme.weights, self._compute.device
+        importance = None
+        if module.observer == "mse" and fitted.stats:
+            importance = fitted.stats.mean_square.to(device)
+        values = torch.empty_like(weight, dtype=scaling.TORCH_DTYPES[args.dtype])
+
+        def round_chunk(chunk: torch.Tensor, rows: slice) -> torch.Tensor:
+            if args.strategy == "tensor":
+                scales = tensor_scale.to(device)
+            elif importance is None:
+                scales = scaling.minmax_scales(chunk, args, scale_dtype)
+            else:
+                scales = scaling.mse_scales(chunk, args, scale_dtype, importance)
+            expanded = scaling.expand(scales, args, *chunk.shape)
+            rounded = fitted.algorithm.round(chunk, expanded, args.dtype)
+            # The cast to an integer would hide a NaN that the algorithm has made.
+            values[rows] = check_finite(f"{member}.weight", rounded)
+            return scales
+
+        scales = self._map_chunks(round_chunk, member, weight)
+        return values, tensor_scale if args.strategy == "tensor" else torch.cat(scales).cpu()
+
+    def _load_on_device(self, name: str) -> torch.Tensor:
+        if (device := self._compute.device).type == "cpu":
+            return self._weights.load(name)
+        pieces = _row_spans(self._weights.tensors[name])
+        return torch.cat([self._weights.load(name, rows).to(device) for rows in pieces])
+
+    def _amax(self, member: str, weight: torch.Tensor) -> float:
+        amax = torch.stack(
+            self._map_chunks(lambda chunk, _: chunk.abs().max(), member, weight)
+        ).max()
+        if not amax.isfinite():
+            raise StageError(Cause.NOT_FINITE, f"{member}.weight holds NaN or infinity")
+        return float(amax)
+
+    def _map_chunks(
         self, work: Callable[[torch.Tensor, slice], torch.Tensor], member: str, weight: torch.Tensor
     ) -> list[torch.Tensor]:
-        """Each is whole blocks of rows, in float32, with the smoothing folded in."""
+        """Calls `work` on each chunk of rows, in float32 and with the smoothing folded in."""
 
         def run(span: range) -> torch.Tensor:
             rows = slice(span.start, span.stop)
-            return work(self.factors.folded(f"{member}.weight", weight[rows].float(), rows), rows)
-
-        blocks = max(1, self.processor.chunk_weights // weight.shape[1] // BLOCK)
-        return list(self.processor.pool.map(run, spans(len(weight), blocks * BLOCK)))
-
-    def _peak(self, member: str, weight: torch.Tensor) -> float:
-        peaks = self._by_chunks(lambda chunk, _: chunk.abs().max(), member, weight)
-        peak = torch.stack(peaks).max()
-        if not peak.isfinite():
-            raise StageError(Cause.NOT_FINITE, f"{member}.weight holds NaN or infinity")
-        return float(peak)
-
-    def _input_scale(self, group: Group, dtype: torch.dtype) -> torch.Tensor | None:
-        if not (group.method.inputs and group.method.is_static):
-            return None
-        factors = self.factors.inputs.get(group.members[0])
-        if factors is not None and (profile := self.profiles.of(group)):
-            peak = float((profile.peaks / factors).max())
-        else:
-            peak = self.scales.input_peak(group.name)
-        return scaling.input_scale(peak, group.method.inputs.number, dtype)
-
-    def _rounded(
-        self,
-        group: Group,
-        member: str,
-        weight: torch.Tensor,
-        shared: torch.Tensor,
-        dtype: torch.dtype,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The stored values, still on the device, and their scales."""
-        kind, refinements = group.method.weights, self.blueprint.refinements
-        factors = self.factors.inputs.get(member)
-        importance = feedback = None
-        if (
-            refinements.clipping
-            and kind.number is Number.INT4
-            and (profile := self.profiles.of(group))
-        ):
-            importance = (profile.energy / (1 if factors is None else factors.square())).to(
-                self.device
+            return work(
+                self._smoothing.folded(f"{member}.weight", weight[rows].float(), rows), rows
             )
-        if refinements.error_feedback:
-            feedback = self.profiles.feedback(group, factors, self.device)
 
-        stored_as = torch.float8_e4m3fn if kind.number is Number.FP8 else torch.int8
-        stored = torch.empty_like(weight, dtype=stored_as)
-
-        def store(chunk: torch.Tensor, rows: slice) -> torch.Tensor:
-            if kind.scaled_by == "tensor":
-                scales = shared.to(self.device)
-            elif importance is None:
-                scales = scaling.peak_scales(chunk, kind, dtype)
-            else:
-                scales = scaling.clipped_scales(chunk, kind, dtype, importance)
-            each = scaling.spread(scales, kind, *chunk.shape)
-            if feedback:
-                # The cast to an integer would hide a NaN that the feedback has made.
-                rounded = feedback.round(chunk, each, kind.number)
-                stored[rows] = _finite(f"{member}.weight", rounded)
-            else:
-                stored[rows] = scaling.nearest(chunk / each, kind.number)
-            return scales
-
-        scales = self._by_chunks(store, member, weight)
-        return stored, shared if kind.scaled_by == "tensor" else torch.cat(scales).cpu()
+        blocks = max(1, self._compute.chunk_weights // weight.shape[1] // _CHUNK_ROW_MULTIPLE)
+        return list(self._compute.pool.map(run, spans(len(weight), blocks * _CHUNK_ROW_MULTIPLE)))
 
 
-def _finite(name: str, values: torch.Tensor) -> torch.Tensor:
+def check_finite(name: str, values: torch.Tensor) -> torch.Tensor:
     """Returns the values unless one is NaN or infinite. Unlike isfinite, it makes no mask."""
     if not values.is_floating_point() or not values.numel():
         return values
     if values.dtype == torch.float8_e4m3fn:
         # It has no infinity, and its two NaNs are the largest signed and unsigned bytes.
-        sound = values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF
+        is_finite = values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF
     else:
-        sound = torch.stack(values.aminmax()).isfinite().all()
-    if not sound:
+        is_finite = torch.stack(values.aminmax()).isfinite().all()
+    if not is_finite:
         raise StageError(
             Cause.NOT_FINITE,
             f"{name} would be published with NaN or infinity, as {values.dtype}. Check the "
@@ -196,7 +204,7 @@ def _finite(name: str, values: torch.Tensor) -> torch.Tensor:
 
 
 def _row_spans(stored: StoredTensor) -> Iterable[range | None]:
-    """None stands for the whole."""
-    if stored.size <= _COPIED_AT_ONCE:
+    """Cuts a tensor into ranges of rows that are read at once. None stands for all of it."""
+    if stored.size <= _BYTES_COPIED_AT_ONCE:
         return [None]
-    return spans(stored.shape[0], max(1, _COPIED_AT_ONCE * stored.shape[0] // stored.size))
+    return spans(stored.shape[0], max(1, _BYTES_COPIED_AT_ONCE * stored.shape[0] // stored.size))

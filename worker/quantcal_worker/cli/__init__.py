@@ -1,4 +1,7 @@
-"""The `quantcal` command: `commands` starts each, and `ending` ends it."""
+"""Implements the `quantcal` command. Start reading at `commands`.
+
+`options` and `jobfile` turn the arguments into a spec, and `exit` ends each command.
+"""
 
 import sys
 from importlib.util import find_spec

@@ -1,38 +1,24 @@
-"""The commands. Each imports its stage when it runs, so that --help is quick."""
+"""Lists the commands. Each imports its stage only when it runs, so that --help is quick."""
 
-import os
-from pathlib import Path
-from typing import Annotated, NamedTuple
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from quantcal_api.locations import NO_TELEMETRY
+from quantcal_api.locations import REPORT_PAGE
 from quantcal_api.outcome import Outcome
 from quantcal_api.spec import Spec
-from quantcal_worker import jobfile
-from quantcal_worker.cli.ending import conclude, reported, show
-from quantcal_worker.ranks.address import host_and_port
-from quantcal_worker.versions import version
+from quantcal_worker.cli import jobfile, options
+from quantcal_worker.cli.exit import exits, show
+from quantcal_worker.common.versions import version
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Its boxed help shows each flag as if it took a value.
+    rich_markup_mode=None,  # Rich's boxed help shows each flag as if it took a value.
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-
-JobFile = Annotated[Path, typer.Argument(help="A CalibrationJob, or an AngelSlim config.")]
-Name = Annotated[str | None, typer.Option(help="Which job, if the file holds several.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace another job's results.")]
-RayAddress = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Run vLLM on this Ray cluster.")
-]
-WaitForNodes = Annotated[
-    int, typer.Option(min=0, metavar="SECONDS", help="Wait for missing or lost Ray nodes.")
-]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show vLLM's log.")]
-OutcomeFile = Annotated[Path | None, typer.Option(help="Write how the stage ended here, as JSON.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -42,7 +28,7 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def options(
+def quantcal(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
@@ -51,171 +37,137 @@ def options(
 
 
 @app.command()
+@exits
 def run(
-    job: JobFile,
-    name: Name = None,
-    overwrite: Overwrite = False,
-    ray_address: RayAddress = None,
-    verbose: Verbose = False,
-) -> None:
+    job: options.JobFile,
+    name: options.Name = None,
+    overwrite: options.Overwrite = False,
+    ray_address: options.RayAddress = None,
+    verbose: options.Verbose = False,
+) -> Outcome:
     """Run every stage from this machine."""
+    spec, address = options.load(
+        job, name, overwrite=overwrite, ray_address=ray_address, verbose=verbose
+    )
+    from quantcal_worker.stages.pipeline import run
 
-    def action() -> Outcome:
-        spec, address = _load(
-            job, name, overwrite=overwrite, ray_address=ray_address, verbose=verbose
-        )
-        from quantcal_worker.stages.pipeline import run
-
-        return reported(spec, lambda: run(spec, address))
-
-    conclude(action, None)
+    return _run_and_report(spec, lambda: run(spec, address))
 
 
 @app.command()
+@exits
 def plan(
-    job: JobFile,
-    name: Name = None,
-    overwrite: Overwrite = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    job: options.JobFile,
+    name: options.Name = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Check a job and show what it needs. No engine starts, and the output stays as it is."""
+    spec, _ = options.load(job, name, overwrite=overwrite)
+    from quantcal_worker.cli.dry_run import describe, dry_run
 
-    def action() -> None:
-        spec = _load(job, name, overwrite=overwrite).spec
-        from quantcal_worker.cli.forecast import describe, forecast
-        from quantcal_worker.stages.check import check
-
-        found = forecast(spec, check(spec))
-        show(found.model_dump_json(exclude_none=True) if as_json else describe(found))
-
-    conclude(action, None)
+    result = dry_run(spec)
+    show(result.model_dump_json(exclude_none=True) if as_json else describe(result))
 
 
 @app.command()
-def convert(config: Annotated[Path, typer.Argument(help="AngelSlim's flat YAML.")]) -> None:
+@exits
+def convert(config: options.AngelSlimFile) -> None:
     """Print an AngelSlim config as a CalibrationJob."""
-    conclude(lambda: show(jobfile.convert(config).rstrip()), None)
+    show(jobfile.convert(config).rstrip())
 
 
 @app.command()
+@exits
 def prepare(
-    job: JobFile, name: Name = None, overwrite: Overwrite = False, outcome_file: OutcomeFile = None
-) -> None:
-    """Check the job, claim its output and store its plan."""
+    job: options.JobFile,
+    name: options.Name = None,
+    overwrite: options.Overwrite = False,
+    outcome_file: options.OutcomeFile = None,
+) -> Outcome:
+    """Check the job, lock its output and store its plan."""
+    spec, _ = options.load(job, name, overwrite=overwrite)
+    from quantcal_worker.stages.check import summarize
+    from quantcal_worker.stages.prepare import prepare
 
-    def action() -> Outcome:
-        spec = _load(job, name, overwrite=overwrite).spec
-        from quantcal_worker.stages.prepare import prepare, summarize
-
-        return Outcome(plan=summarize(spec, prepare(spec)))
-
-    conclude(action, outcome_file)
+    return Outcome(plan=summarize(prepare(spec)))
 
 
 @app.command()
+@exits
 def calibrate(
-    job: JobFile,
-    name: Name = None,
-    ray_address: RayAddress = None,
-    wait_for_nodes: WaitForNodes = 0,
-    progress_port: Annotated[
-        int | None,
-        typer.Option(min=1, max=65535, metavar="PORT", help="Serve progress here, over HTTP."),
-    ] = None,
-    verbose: Verbose = False,
-    outcome_file: OutcomeFile = None,
+    job: options.JobFile,
+    name: options.Name = None,
+    ray_address: options.RayAddress = None,
+    wait_for_nodes: options.WaitForNodes = 0,
+    progress_port: options.ProgressPort = None,
+    verbose: options.Verbose = False,
+    outcome_file: options.OutcomeFile = None,
 ) -> None:
     """Run the planned units that have no result yet."""
+    spec, address = options.load(job, name, verbose=verbose)
+    from quantcal_worker.stages.calibrate import calibrate
 
-    def action() -> None:
-        spec, address = _load(job, name, verbose=verbose)
-        from quantcal_worker.stages.calibrate import calibrate
-
-        calibrate(spec, ray_address or address, wait_for_nodes, progress_port)
-
-    conclude(action, outcome_file)
+    calibrate(spec, ray_address or address, wait_for_nodes, progress_port)
 
 
 @app.command()
-def merge(job: JobFile, name: Name = None, outcome_file: OutcomeFile = None) -> None:
+@exits
+def merge(
+    job: options.JobFile, name: options.Name = None, outcome_file: options.OutcomeFile = None
+) -> None:
     """Merge the units' results into the JSON artifacts."""
+    spec, _ = options.load(job, name)
+    from quantcal_worker.stages.merge import merge
 
-    def action() -> None:
-        spec = _load(job, name).spec
-        from quantcal_worker.stages.merge import merge
-
-        merge(spec)
-
-    conclude(action, outcome_file)
+    merge(spec)
 
 
 @app.command()
+@exits
 def quantize(
-    job: JobFile,
-    name: Name = None,
-    index: Annotated[
-        int | None,
-        typer.Option(min=0, envvar="JOB_COMPLETION_INDEX", help="Write only this writer's share."),
-    ] = None,
-    outcome_file: OutcomeFile = None,
+    job: options.JobFile,
+    name: options.Name = None,
+    index: options.WriterIndex = None,
+    outcome_file: options.OutcomeFile = None,
 ) -> None:
     """Write the checkpoint."""
+    spec, _ = options.load(job, name)
+    from quantcal_worker.stages.quantize import quantize
 
-    def action() -> None:
-        spec = _load(job, name).spec
-        from quantcal_worker.stages.quantize import quantize
-
-        quantize(spec, index)
-
-    conclude(action, outcome_file)
+    quantize(spec, index)
 
 
 @app.command()
+@exits
 def verify(
-    job: JobFile,
-    name: Name = None,
-    ray_address: RayAddress = None,
-    wait_for_nodes: WaitForNodes = 0,
-    verbose: Verbose = False,
-    outcome_file: OutcomeFile = None,
-) -> None:
+    job: options.JobFile,
+    name: options.Name = None,
+    ray_address: options.RayAddress = None,
+    wait_for_nodes: options.WaitForNodes = 0,
+    verbose: options.Verbose = False,
+    outcome_file: options.OutcomeFile = None,
+) -> Outcome:
     """Measure the checkpoint in vLLM, and publish it if it passes."""
+    spec, address = options.load(job, name, verbose=verbose)
+    from quantcal_worker.stages.verify import verify
 
-    def action() -> Outcome:
-        spec, address = _load(job, name, verbose=verbose)
-        from quantcal_worker.stages.verify import verify
-
-        return reported(spec, lambda: verify(spec, ray_address or address, wait_for_nodes))
-
-    conclude(action, outcome_file)
+    return _run_and_report(spec, lambda: verify(spec, ray_address or address, wait_for_nodes))
 
 
-class _Request(NamedTuple):
-    spec: Spec
-    ray_address: str | None
+def _run_and_report(spec: Spec, stages: Callable[[], None]) -> Outcome:
+    """Runs stages and prints their report's summary, which a rejected checkpoint has too."""
+    from quantcal_worker.report.files import read_report
+    from quantcal_worker.report.summary import summarize
+    from quantcal_worker.stages.verify import RejectedError
+    from quantcal_worker.workspace.workspace import Workspace
 
-
-def _load(
-    job: Path,
-    name: str | None,
-    *,
-    overwrite: bool = False,
-    ray_address: str | None = None,
-    verbose: bool = False,
-) -> _Request:
-    os.environ.update(NO_TELEMETRY)
-    loaded = jobfile.load_job(job, name)
-    spec = loaded.spec
-    if loaded.flat:
-        ray_address = ray_address or loaded.flat.ray_address
-        verbose = verbose or loaded.flat.verbose
-    if ray_address:
-        host_and_port(ray_address)  # Refused before `prepare` overwrites anything.
-    if verbose:
-        os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
-    if overwrite:
-        spec = spec.changed(output=spec.output.changed(overwrite=True))
-    # This machine's hardware says nothing about a cluster's.
-    if ray_address and spec.engine.device == "auto":
-        spec = spec.changed(engine=spec.engine.changed(device="cuda"))
-    return _Request(spec, ray_address)
+    workspace, failure = Workspace(spec), None
+    try:
+        stages()
+        folder = workspace.root
+    except RejectedError as error:
+        folder, failure = workspace.report_folder(workspace.load_plan()), error.failure
+    report = read_report(folder)
+    show(summarize(report, f"{folder.uri}/{REPORT_PAGE}"))
+    return Outcome(failure=failure, accuracy=report.accuracy)

@@ -1,5 +1,5 @@
-"""From a dataset's URI to token ids.
+"""Turns a dataset's URI into token ids. Start reading at `samples`.
 
-`finding` lists the files, `containers` reads their rows, `order` chooses among those, `forms`
-says what a row holds and `tokens` encodes it, less its `padding`. `samples` is the way in.
+`resolve` lists the files, `readers` reads their rows, `sampling` chooses among the rows,
+`row_formats` says whether a row holds ids, text or a chat, and `tokens` encodes it.
 """

@@ -1,8 +1,7 @@
-"""Lists and objects that a table holds as text."""
+"""Parses the lists and objects that a table's cell holds as text."""
 
 import ast
 import json
-import re
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -11,13 +10,12 @@ from quantcal_worker.dataset import limits
 
 _LONGEST_REPR = 2**20
 """Python's parser takes hundreds of bytes for each that it reads."""
-_NUMPY_PRINT = re.compile(r"\A\[\s*\d+\s+\d|\}\s+\{'|': array\(\[")
 
 
-def structure(value: object, name: str) -> Any:
-    """The value itself, unless it is text: JSON, or the repr that pandas writes."""
+def parse_cell(value: object, name: str) -> Any:
+    """Returns a field as lists and objects. Text is parsed as JSON or as the repr of pandas."""
     if isinstance(value, str):
-        value = _parsed(value.strip(), name)
+        value = _parse_text(value.strip(), name)
     level = [value]
     for _ in range(limits.NESTING):
         level = [
@@ -31,19 +29,14 @@ def structure(value: object, name: str) -> Any:
     raise ValueError(limits.TOO_DEEP)
 
 
-def _parsed(text: str, name: str) -> object:
-    try:
+def _parse_text(text: str, name: str) -> object:
+    with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
-    except RecursionError:
-        raise ValueError(limits.TOO_DEEP) from None
-    except ValueError as error:
-        if text.startswith(("[", "{")) and len(text) <= _LONGEST_REPR:
-            failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
-            with suppress(*failures), warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(text)
-        if _NUMPY_PRINT.search(text):
-            raise ValueError(
-                f"`{name}` holds an array as NumPy prints it, which may leave out values: save "
-                "the table as Parquet or JSON Lines"
-            ) from error
-        raise ValueError(f"`{name}` holds text that is not valid JSON ({error})") from error
+    if text.startswith(("[", "{")) and len(text) <= _LONGEST_REPR:
+        failures = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+    raise ValueError(
+        f"`{name}` holds text that is not valid JSON, nor a Python literal of up to 1 MiB. If it "
+        "is an array as NumPy prints it, save the table as Parquet or JSON Lines"
+    )

@@ -1,13 +1,34 @@
-"""A dataset's files, wherever they are. `hub` has the other kind of tree."""
+"""Defines a dataset's file, what its name says of it, and how files are listed in storage."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from quantcal_api.spec import Storage
+from quantcal_api.spec import DatasetFormat, Storage
 from quantcal_worker.storage import Folder
+
+_FORMATS: dict[str, DatasetFormat] = {
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("txt", "text"), "text"),
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv",
+}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd"}
+_EXTENSION = re.compile(rf"\.(\w+?)(\.({'|'.join(_COMPRESSIONS)}))?$")
+
+
+def format_by_name(name: str) -> DatasetFormat | None:
+    found = _EXTENSION.search(name.lower())
+    return _FORMATS.get(found[1]) if found else None
+
+
+def compression_by_name(name: str) -> str | None:
+    return _COMPRESSIONS.get(name.lower().rpartition(".")[2])
 
 
 @dataclass(frozen=True)
@@ -17,33 +38,35 @@ class DataFile:
     size: Callable[[], int]
     read_range: Callable[[int, int], bytes | memoryview]
     path: Path | None = None
-    """Where the file is, if it is on this machine."""
+    """The file's path, if the file is on this machine."""
 
 
 class Tree(Protocol):
+    """A place that holds dataset files: a `StorageTree` or a `HubTree`."""
+
     def file(self, path: str) -> DataFile | None:
-        """None if there is a folder there, or nothing."""
+        """Returns None if the path names a folder or nothing."""
 
     def files(self, folder: str, *, recursive: bool) -> dict[str, DataFile]:
-        """By their paths inside the folder."""
+        """Returns the folder's files by their paths inside it."""
 
 
 class StorageTree:
-    """Its paths are whole URIs."""
+    """Finds files on a disk, a PersistentVolumeClaim or an object store, by their whole URIs."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
     def file(self, path: str) -> DataFile | None:
         parent, _, name = path.rpartition("/")
-        if parent.endswith(":/") or not name:  # A bucket, or plainly a folder.
+        if parent.endswith(":/") or not name:  # The path names a bucket or a folder.
             return None
         folder = Folder.open(parent or "/", self._storage)
         if folder.path:
             local = folder.path / name
             return _file(folder, name, lambda: local.stat().st_size) if _is_file(local) else None
         try:
-            # Not by listing, which takes a further permission. Only Parquet needs the size.
+            # Listing would take a further permission, so the size waits until Parquet needs it.
             found = next(folder.stream(name), None)
         except FileNotFoundError:
             return None

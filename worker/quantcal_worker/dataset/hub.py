@@ -1,38 +1,39 @@
-"""A dataset on the Hugging Face Hub, pinned to one commit and read in ranges. Nothing is cached."""
+"""Lists and reads a dataset on the Hugging Face Hub, in ranges from one commit, with no cache."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Self
-from urllib.parse import unquote
+
+from huggingface_hub.errors import HfUriError
+from huggingface_hub.utils import parse_hf_uri
 
 from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.files import DataFile
-from quantcal_worker.source.hub_client import HubClient
+from quantcal_worker.model.hub.client import HubClient
 
-_URI = re.compile(
-    r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)"
-    r"(@(?P<revision>refs/(convert|pr)/[^/]+|[^/]+))?(/(?P<path>.*))?"
-)
 _FIRST_REQUEST, _LARGEST_REQUEST = 2**20, 16 * 2**20
 
 
 class HubTree:
     def __init__(self, uri: str, repository: str, revision: str) -> None:
         self._uri, self._hub = uri, HubClient(repository, "dataset")
-        about = self._hub.about(revision)
+        about = self._hub.revision_info(revision)
         self._commit = about["sha"]
         self.configs: object = (about.get("cardData") or {}).get("configs")
 
     @classmethod
     def open(cls, uri: str) -> tuple[Self, str]:
-        """With the path inside it."""
-        if not (parts := _URI.fullmatch(uri)):
-            raise limits.refusal(f"{uri} is not hf://datasets/ORG/NAME[@REVISION][/PATH]")
-        path = parts["path"] or ""
-        root = uri.removesuffix(path).rstrip("/")
-        return cls(root, parts["repository"], unquote(parts["revision"] or "main")), path.strip("/")
+        """Returns the repository that the URI names, and the path inside it."""
+        refusal = limits.refusal(f"{uri} is not hf://datasets/ORG/NAME[@REVISION][/PATH]")
+        try:
+            parts = parse_hf_uri(uri)
+        except HfUriError as error:
+            raise refusal from error
+        if parts.type != "dataset":
+            raise refusal
+        root = uri.rstrip("/").removesuffix(parts.path_in_repo).rstrip("/")
+        return cls(root, parts.id, parts.revision or "main"), parts.path_in_repo.strip("/")
 
     def file(self, path: str) -> DataFile | None:
         if not path or "*" in path:

@@ -1,26 +1,26 @@
-"""What a dataset may not exceed, and the error for all that is wrong with one."""
+"""Sets the limits on a dataset, and builds the error with which a dataset is refused."""
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 
 ROW_SIZE = 64 * 2**20
-"""In characters, or bytes in Parquet. A million tokens take about a sixteenth of it."""
+"""The largest row, in characters, or in bytes for Parquet. A million tokens take about 4 MiB."""
 NESTING = 100
 MESSAGES = 100_000
 FILES = 100_000
 BLANK_LINES = 2_000_000
-"""In a run. A spreadsheet may write all of its million empty rows."""
+"""The longest run of blank lines. A spreadsheet may write all of its million empty rows."""
 EXPANSION = {"gzip": 1000, "zstd": 10_000}
-"""Above what ids that are nearly all padding reach. Text reaches about 5."""
+"""The highest compression ratios. Text reaches about 5, and heavily padded ids stay below these."""
 FREE_EXPANSION = 16 * 2**20
-"""So many bytes may come of any compressed file, however small."""
+"""The number of bytes to which any compressed file may expand, however small it is."""
 
 ROW_TOO_LARGE = f"the row is larger than {ROW_SIZE >> 20} MiB: split it, or cut it short"
 TOO_DEEP = f"the row is nested more than {NESTING} levels deep"
 
 
-def skippable(samples: int) -> int:
-    """With more bad rows than this it is the settings that are wrong, not the rows."""
+def max_skipped_rows(samples: int) -> int:
+    """Returns how many bad rows may be skipped. With more, the settings are probably wrong."""
     return max(1000, 10 * samples)
 
 

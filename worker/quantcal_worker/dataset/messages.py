@@ -1,10 +1,10 @@
-"""A conversation in any usual spelling, as the messages that chat templates take."""
+"""Converts a conversation in any usual spelling into the messages that chat templates take."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from quantcal_worker.dataset import limits
-from quantcal_worker.dataset.cells import structure
+from quantcal_worker.dataset.cells import parse_cell
 
 Message = dict[str, Any]
 
@@ -19,25 +19,25 @@ _ROLES = {
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in (role, *names)}
 _SPEAKER, _CONTENT = ("role", "from"), ("content", "value")
-_TYPED = {key: key for key in (*_SPEAKER, *_CONTENT)}
-"""These keys may be typed in any case. Others go to the template as they are."""
+_CASELESS_KEYS = {key: key for key in (*_SPEAKER, *_CONTENT)}
+"""The keys of a message whose letter case is ignored. Other keys reach the template unchanged."""
 _TOOL_KEYS = ("type", "function", "name", "description", "parameters")
 _ARGUMENTS = ("arguments", "parameters", "args")
 
 
 def read_messages(value: object, name: str) -> list[Message]:
-    turns = structure(value, name)
+    turns = parse_cell(value, name)
     shape = f"`{name}` must be a list of objects with a `role` and `content`, or `from` and `value`"
     if not (isinstance(turns, list) and turns):
         raise ValueError(shape)
     if len(turns) > limits.MESSAGES:
         raise ValueError(f"`{name}` has more than {limits.MESSAGES:,} messages: split the row")
-    if any(map(_is_filled, turns)):
+    if any(map(_has_arrow_nulls, turns)):
         turns = _without_nulls(turns)
     messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages += map(_message, _without_tool_parts(_object(turn, name)))
+            messages += map(_message, _split_tool_parts(_object(turn, name)))
         except KeyError as error:
             raise ValueError(f"{shape}, and message {number} has no {error.args[0]}") from None
         except ValueError as error:
@@ -46,15 +46,15 @@ def read_messages(value: object, name: str) -> list[Message]:
 
 
 def read_tools(value: object, name: str) -> list[dict[str, Any]]:
-    """Each has its outer keys in the order in which vLLM's server gives them to the template."""
-    found = structure(value or [], name) or []
+    """Returns the tools, each with its outer keys in the order that vLLM's server gives them."""
+    found = parse_cell(value or [], name) or []
     if _has_stray_null(found):
         found = _without_nulls(found)
     return [_tool(tool, name) for tool in _objects(found, name)]
 
 
 def _objects(value: object, name: str) -> list[dict[str, Any]]:
-    found = structure(value, name)
+    found = parse_cell(value, name)
     return [_object(each, name) for each in (found if isinstance(found, list) else [found])]
 
 
@@ -63,7 +63,7 @@ def text_of(content: object, name: str = "the content") -> str:
         case str():
             return content
         case list():
-            # As vLLM's server joins them.
+            # vLLM's server joins the parts in the same way.
             return "\n".join(map(_part, content))
     raise ValueError(f"{name} must be text, or a list of text parts")
 
@@ -73,14 +73,14 @@ def _tool(tool: dict[str, Any], name: str) -> dict[str, Any]:
     if "function" in tool:
         tool["function"] = _tool(_object(tool["function"], name), name)
     if isinstance(schema := tool.get("parameters"), str) and schema.startswith("{"):
-        tool["parameters"] = structure(schema, "parameters")
+        tool["parameters"] = parse_cell(schema, "parameters")
     return tool
 
 
-def _is_filled(turn: object) -> bool:
-    """Rows that have been through Arrow have every row's keys, with null for those they lacked.
+def _has_arrow_nulls(turn: object) -> bool:
+    """Tells whether Arrow has given a message the keys of other rows, with null values.
 
-    Only in such a row is a null among a call's arguments not the model's own.
+    In any other row, a null among a call's arguments is the model's own and must stay.
     """
     match turn:
         case {"tool_calls": None} | {"function_call": None}:
@@ -91,7 +91,7 @@ def _is_filled(turn: object) -> bool:
 
 
 def _has_stray_null(value: object) -> bool:
-    """In a JSON Schema, only `default` and `const` may be null."""
+    """Tells whether a JSON Schema has a null other than as `default` or `const`."""
     match value:
         case dict():
             fields = (item for key, item in value.items() if key not in ("default", "const"))
@@ -111,14 +111,14 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _object(value: object, name: str) -> dict[str, Any]:
-    found = structure(value, name) if isinstance(value, str) and value[:1] == "{" else value
+    found = parse_cell(value, name) if isinstance(value, str) and value[:1] == "{" else value
     if not isinstance(found, dict):
         raise ValueError(f"`{name}` must hold objects")
     return {key: item for key, item in found.items() if item is not None}
 
 
-def _without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Anthropic's API has calls and their results among the parts of a message's content."""
+def _split_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Turns the content parts of type `tool_use` and `tool_result` into calls and messages."""
     parts = turn.get("content")
     rest, calls = [], []
     for part in parts if isinstance(parts, list) else ():
@@ -139,7 +139,7 @@ def _without_tool_parts(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _message(turn: dict[str, Any]) -> Message:
-    turn = {_TYPED.get(str(key).lower(), key): value for key, value in turn.items()}
+    turn = {_CASELESS_KEYS.get(str(key).lower(), key): value for key, value in turn.items()}
     speaker = next((turn[key] for key in _SPEAKER if key in turn), None)
     content = next((turn[key] for key in _CONTENT if key in turn), None)
     if speaker is None:
@@ -177,7 +177,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise ValueError("a tool call has no `name`")
     # Templates print the arguments as JSON, so a string would come out quoted twice.
-    arguments = structure(next(filter(None, map(function.get, _ARGUMENTS)), {}), "arguments")
+    arguments = parse_cell(next(filter(None, map(function.get, _ARGUMENTS)), {}), "arguments")
     identity = {"id": call["id"]} if "id" in call else {}
     function = {"name": function["name"], "arguments": arguments}
     return identity | {"type": "function", "function": function}

@@ -7,8 +7,8 @@ It is rendered once more with a mark in each part, and a part whose mark is miss
 import re
 from collections.abc import Callable
 
-from quantcal_worker.dataset.forms import Chat
 from quantcal_worker.dataset.messages import Message
+from quantcal_worker.dataset.row_formats import Chat
 
 _MARK = re.compile(r"qcmark(\d+)x")
 _END_OF_REASONING = re.compile(r"(?<=\S)(?<!<think>)\s*+</think>")
@@ -44,10 +44,10 @@ def _changes(variable: str, chat: Chat, text: str, render: Callable[[Chat], str]
 class _Marks:
     def __init__(self) -> None:
         self.parts: list[str] = []
-        """The part that holds each mark, by the mark's number."""
+        """The name of the part that holds each mark, by the number of the mark."""
 
     def add_to(self, message: Message, *, is_last: bool) -> Message:
-        """Reasoning is marked only in the last message: a served model sees none that is older."""
+        """Returns a marked copy. Earlier answers' reasoning gets no mark, as templates drop it."""
         role, content, marked = message["role"], message["content"], dict(message)
         calls = message.get("tool_calls", [])
         if role == "assistant" and is_last:

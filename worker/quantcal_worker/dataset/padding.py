@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
 
-from quantcal_worker.source.config import ModelConfig
+from quantcal_worker.model.config import ModelConfig
 
 _LONG_RUN = 8
 """Packed documents meet with up to two end tokens, and text repeats no token this often."""
@@ -13,7 +13,7 @@ _LONG_RUN = 8
 
 @dataclass(frozen=True)
 class Padding:
-    """Padding is a run of one token. Which token it is, and where, tells how much of it is real."""
+    """Strips runs of padding. A run's token and position decide how much of the run is real."""
 
     pad: frozenset[int]
     bos: frozenset[int]
@@ -21,17 +21,17 @@ class Padding:
     opening: frozenset[int]
     """The BOS tokens that a text begins with. Some models name their pad token as an unused BOS."""
     special: Mapping[int, str] | None
-    """The tokenizer's special tokens, if there is one."""
+    """The text of each special token by its id, or None if the model has no tokenizer."""
 
     @classmethod
     def of(cls, config: ModelConfig, tokenizer: Any | None) -> Self:
-        def stated(name: str) -> frozenset[int]:
+        def token_ids(name: str) -> frozenset[int]:
             parts = (config.document, config.document.get("text_config") or {})
             values = [part.get(name) for part in parts] + [getattr(tokenizer, name, None)]
             lists = (value if isinstance(value, list) else [value] for value in values)
             return frozenset(token for each in lists for token in each if type(token) is int)
 
-        pad, bos, eos = (stated(f"{role}_token_id") for role in ("pad", "bos", "eos"))
+        pad, bos, eos = (token_ids(f"{kind}_token_id") for kind in ("pad", "bos", "eos"))
         if tokenizer is None:
             return cls(pad, bos, eos, opening=bos, special=None)
         added = tokenizer.added_tokens_decoder.items()
@@ -44,7 +44,7 @@ class Padding:
         real: list[int] = []
         for number, (token, count) in enumerate(runs):
             is_first, is_last = number == 0, number == len(runs) - 1
-            if count < self._shortest(token, at_an_end=is_first or is_last):
+            if count < self._shortest_run(token, at_an_end=is_first or is_last):
                 real += [token] * count
             elif is_first:
                 if token in self.opening and not is_last:
@@ -65,7 +65,7 @@ class Padding:
             while text.endswith(name, start, end):
                 end -= len(name)
             before, middle, after = text[:start], text[start:end], text[end:]
-            shortest = len(name) * self._shortest(token, at_an_end=True)
+            shortest = len(name) * self._shortest_run(token, at_an_end=True)
             if len(before) >= shortest:
                 before = name if token in self.opening and middle else ""
             if len(after) >= shortest:
@@ -74,15 +74,15 @@ class Padding:
             text = before + middle + after
         return text
 
-    def _shortest(self, token: int, *, at_an_end: bool) -> float:
-        """The shortest run of this token that is padding."""
-        has_role = token in self.bos or token in self.eos
+    def _shortest_run(self, token: int, *, at_an_end: bool) -> float:
+        """Returns the length from which a run of this token is padding."""
+        is_bos_or_eos = token in self.bos or token in self.eos
         is_special = self.special is not None and token in self.special
         if at_an_end:
             # Some configs name an ordinary token, such as `!`, as their pad token.
-            if token in self.pad and not has_role and (is_special or self.special is None):
+            if token in self.pad and not is_bos_or_eos and (is_special or self.special is None):
                 return 1
-            if token in self.pad or has_role or is_special:
+            if token in self.pad or is_bos_or_eos or is_special:
                 return 2
         # Arrays are padded with zeros where a model names no pad token.
         if token in self.pad or token in self.eos or (token == 0 and at_an_end):

@@ -1,11 +1,12 @@
-"""Globs, and the choice of data files among all that a folder holds."""
+"""Matches globs, and chooses the data files among all that a folder holds."""
 
 import re
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
+
+from fsspec.utils import glob_translate
 
 from quantcal_api.spec import DatasetFormat
-from quantcal_worker.dataset.containers import format_by_name
+from quantcal_worker.dataset.files import format_by_name
 from quantcal_worker.dataset.limits import refusal
 
 _NOT_DATA = re.compile(
@@ -13,10 +14,12 @@ _NOT_DATA = re.compile(
     r"|(dataset_(infos?|dict)|state|config)\.json$)",
     re.IGNORECASE,
 )
+_ALIKE = {"jsonl": "json"}
+"""Formats that count as one, so that a folder may mix them."""
 
 
 def split_glob(path: str, wildcards: str = "*?[") -> tuple[str, str]:
-    """The folder that precedes the first wildcard, and the rest, which is empty if none does."""
+    """Splits a path into the folder before its first wildcard and the glob, which may be empty."""
     if not (wildcard := re.search(f"[{re.escape(wildcards)}]", path)):
         return path, ""
     cut = path.rfind("/", 0, wildcard.start())
@@ -24,8 +27,11 @@ def split_glob(path: str, wildcards: str = "*?[") -> tuple[str, str]:
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    parts = re.sub(r"(\*\*/)+", "**/", pattern).split("/")
-    return [name for name in visible(names) if _matches(parts, name.split("/"))]
+    try:
+        glob = re.compile(glob_translate(pattern))
+    except ValueError as error:
+        raise refusal(f"the glob {pattern} may hold `**` only between slashes: **/*") from error
+    return list(filter(glob.match, visible(names)))
 
 
 def visible(names: Iterable[str]) -> list[str]:
@@ -33,25 +39,17 @@ def visible(names: Iterable[str]) -> list[str]:
 
 
 def data_files(uri: str, names: Iterable[str], wanted: DatasetFormat | None) -> list[str]:
-    """Those of one format: a second one is the same rows again, or someone's notes."""
+    """Returns the files of one format. Those of a second are the same rows again, or notes."""
     names = visible(names)
-    kinds: dict[str, list[str]] = {}
+    by_format: dict[str, list[str]] = {}
     for name in names:
-        if kind := format_by_name(name):
-            kinds.setdefault(kind, []).append(name)
+        if file_format := format_by_name(name):
+            by_format.setdefault(_ALIKE.get(file_format, file_format), []).append(name)
     if wanted:
-        return kinds.get("json" if wanted == "jsonl" else wanted, names)
-    if len(kinds) > 1:
-        found = ", ".join(f"{kind} ({files[0]})" for kind, files in kinds.items())
+        return by_format.get(_ALIKE.get(wanted, wanted), names)
+    if len(by_format) > 1:
+        found = ", ".join(f"{each} ({files[0]})" for each, files in by_format.items())
         raise refusal(
             f"{uri} holds files of several formats: {found}. Choose with `format`, or a glob"
         )
-    return next(iter(kinds.values()), [])
-
-
-def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
-    if not (pattern and parts):
-        return not (pattern or parts)
-    if pattern[0] == "**":
-        return not pattern[1:] or _matches(pattern[1:], parts) or _matches(pattern, parts[1:])
-    return fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
+    return next(iter(by_format.values()), [])

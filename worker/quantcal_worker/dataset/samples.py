@@ -1,4 +1,4 @@
-"""A dataset's rows as token ids."""
+"""Reads a dataset's samples as token ids, and counts the bad rows that are skipped."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,15 +6,15 @@ from itertools import islice
 from typing import NamedTuple
 
 from quantcal_api.spec import Dataset, Spec
-from quantcal_worker import progress
+from quantcal_worker.common import progress
 from quantcal_worker.dataset import limits
-from quantcal_worker.dataset.containers import read_rows
-from quantcal_worker.dataset.containers.row import Row
-from quantcal_worker.dataset.finding import find_files
-from quantcal_worker.dataset.forms import content_of
-from quantcal_worker.dataset.order import in_order
+from quantcal_worker.dataset.readers import read_rows
+from quantcal_worker.dataset.readers.row import Row
+from quantcal_worker.dataset.resolve import find_files
+from quantcal_worker.dataset.row_formats import content_of
+from quantcal_worker.dataset.sampling import in_order
 from quantcal_worker.dataset.tokens import Checked, Encoder, TokenIds
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
 
 
 class Sample(NamedTuple):
@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 class Samples(NamedTuple):
     rows: list[Sample]
     skipped: list[str]
-    """The place and the fault of each bad row among them."""
+    """The place and the fault of each bad row that was passed over."""
 
     @property
     def ids(self) -> list[TokenIds]:
@@ -34,12 +34,12 @@ class Samples(NamedTuple):
 
     @property
     def files(self) -> Counter[str]:
-        """How many rows came from each file."""
+        """Counts the rows that came from each file."""
         return Counter(row.file for row in self.rows)
 
     @property
     def notes(self) -> list[str]:
-        """What reading the rows warned of, for the report."""
+        """Returns the rows' warnings with their counts, for the report."""
         counts = Counter(warning for row in self.rows for warning in row.warnings)
         total = progress.counted(len(self.rows), "sample")
         return [f"{warning} ({count:,} of {total})" for warning, count in counts.items()]
@@ -68,7 +68,7 @@ def warn_of_few(found: int, dataset: Dataset) -> None:
 def samples_after(
     used: int, spec: Spec, source: SourceModel, dataset: Dataset, max_length: int
 ) -> Samples:
-    """Those that follow the first `used` good rows, with a seed as without. There may be none."""
+    """Returns the samples that follow the first `used` good rows. There may be none."""
     skipped: list[str] = []
     following = each_sample(used, spec, source, dataset, max_length, skipped)
     return Samples(list(islice(following, dataset.samples)), skipped)
@@ -82,7 +82,7 @@ def each_sample(
     max_length: int,
     skipped: list[str],
 ) -> Iterator[Sample]:
-    """Reads on past `dataset.samples` if more are taken. Bad rows are added to `skipped`."""
+    """Yields all samples after the first `used`, and appends each bad row to `skipped`."""
     encoder = Encoder(source, trust_remote_code=spec.model.trust_remote_code)
     expected = used + dataset.samples
     good, bad = 0, []
@@ -91,7 +91,7 @@ def each_sample(
             bad.append(f"{place}: {checked}")
             if not dataset.skip_bad_rows:
                 raise limits.refusal(f"{bad[0]}. To pass over bad rows, set `skipBadRows`")
-            if len(bad) > limits.skippable(max(expected, good)):
+            if len(bad) > limits.max_skipped_rows(max(expected, good)):
                 raise limits.refusal(
                     f"{dataset.uri} gave {len(bad):,} bad rows and {good:,} good ones, which is "
                     f"too many to skip. The first is {bad[0]}"
@@ -110,7 +110,7 @@ def each_sample(
 def _checked_rows(
     spec: Spec, dataset: Dataset, encoder: Encoder, wanted: int
 ) -> Iterator[tuple[str, str, Checked | str]]:
-    """The file and the place of each, and what it holds or else what is wrong with it."""
+    """Yields each row's file, its place, and either its content or its fault."""
     files = find_files(dataset, spec)
 
     def rows() -> Iterator[Row]:

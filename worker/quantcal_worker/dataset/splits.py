@@ -1,4 +1,4 @@
-"""Which files of a whole Hub repository are meant: its train split, if it has just one."""
+"""Finds the train split of a Hub dataset, from its card or else from its files' names."""
 
 import re
 from collections.abc import Collection
@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from quantcal_api.spec import Dataset
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.limits import refusal
 from quantcal_worker.dataset.patterns import data_files, matching
-from quantcal_worker.errors import StageError
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _OTHER = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -31,11 +31,11 @@ class _Config(BaseModel):
 
     @property
     def splits(self) -> dict[str, list[str]]:
-        """The globs of each."""
+        """Returns the globs of each split."""
         splits: dict[str, list[str]] = {}
-        for entry in _listed(self.data_files):
+        for entry in _as_list(self.data_files):
             split = entry if isinstance(entry, _Split) else _Split(split="train", path=entry)
-            for glob in _listed(split.path):
+            for glob in _as_list(split.path):
                 parts = f"{self.data_dir}/{glob}".split("/")
                 path = "/".join(part for part in parts if part not in ("", "."))
                 splits.setdefault(split.split, []).append(path)
@@ -53,10 +53,10 @@ def train_split(dataset: Dataset, names: Collection[str], card_configs: object) 
     chosen = [each for each in configs if each.default or each.config_name == "default"] or configs
     if len(chosen) > 1:
         globs = {str(each.config_name): _main_globs(each) for each in chosen}
-        raise _choice(dataset, "configs", globs)
+        raise _ambiguity_error(dataset, "configs", globs)
     splits = chosen[0].splits
     if "train" not in splits and len(splits) > 1:
-        raise _choice(dataset, "splits, and none is `train`", splits)
+        raise _ambiguity_error(dataset, "splits, and none is `train`", splits)
     found = sorted({name for glob in _main_globs(chosen[0]) for name in matching(glob, names)})
     return found if "data_files" in chosen[0].model_fields_set else _by_name(dataset, found)
 
@@ -75,17 +75,17 @@ def _by_name(dataset: Dataset, names: Collection[str]) -> list[str]:
     if len(groups) > 1:
         wanted = {glob: found for glob, found in groups.items() if not _OTHER.search(glob)}
         if len(wanted) != 1:
-            raise _choice(dataset, "sets of files", {glob: [glob] for glob in groups})
+            raise _ambiguity_error(dataset, "sets of files", {glob: [glob] for glob in groups})
         return next(iter(wanted.values()))
     return files
 
 
-def _choice(dataset: Dataset, what: str, globs: dict[str, list[str]]) -> StageError:
+def _ambiguity_error(dataset: Dataset, what: str, globs: dict[str, list[str]]) -> StageError:
     choices = [
         name if paths == [name] else f"{name} ({' and '.join(paths)})"
         for name, paths in globs.items()
     ]
-    more = f" and {len(choices) - _SHOWN} more" * (len(choices) > _SHOWN)
+    more = f" and {len(choices) - _SHOWN} more" if len(choices) > _SHOWN else ""
     example = next((path for paths in globs.values() for path in paths), "PATH")
     return refusal(
         f"{dataset.uri} has several {what}: {', '.join(choices[:_SHOWN])}{more}. "
@@ -93,5 +93,5 @@ def _choice(dataset: Dataset, what: str, globs: dict[str, list[str]]) -> StageEr
     )
 
 
-def _listed(value: str | list[str] | list[_Split]) -> list[Any]:
+def _as_list(value: str | list[str] | list[_Split]) -> list[Any]:
     return [value] if isinstance(value, str) else value

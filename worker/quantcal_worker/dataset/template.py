@@ -8,8 +8,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from quantcal_worker.dataset.forms import Chat
 from quantcal_worker.dataset.omissions import left_out
+from quantcal_worker.dataset.row_formats import Chat
 
 # Some chat templates print today's date. A job that is resumed tomorrow needs the same tokens.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
@@ -28,7 +28,7 @@ class Template:
         self._markers = [token.content for token in added if token.special]
 
     def apply(self, chat: Chat) -> tuple[str, list[str]]:
-        """Returns the text and the parts that it lacks. Raises ValueError for a bad row."""
+        """Returns the rendered chat and the parts that it omits, or raises ValueError."""
         if not self._tokenizer.chat_template:
             raise ValueError(
                 "a conversation needs a chat template, and the model has none: give `text`, or "
@@ -44,8 +44,8 @@ class Template:
         self._check_applied_once(chat, text)
         return text, left_out(chat, text, self._render)
 
-    def as_written(self, text: str, *, is_rendered: bool) -> str | None:
-        """A rendered chat, with the BOS if the template writes one. None for any other text."""
+    def as_rendered_chat(self, text: str, *, is_rendered: bool) -> str | None:
+        """Returns a rendered chat with the template's BOS, or None for any other text."""
         bos = self._tokenizer.bos_token or ""
         bare = text.removeprefix(bos)
         openings = [opening.removeprefix(bos) for opening in self._openings]
@@ -57,7 +57,7 @@ class Template:
 
     @cached_property
     def _openings(self) -> list[str]:
-        """What the template writes before the first message's text, for each role that may open."""
+        """Returns what the template writes before a first message, from the user or the system."""
         user, system = ({"role": role, "content": _PROBE} for role in ("user", "system"))
         openings = []
         for messages in ([user], [system, user]):
@@ -78,7 +78,7 @@ class Template:
                 **chat.variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise ValueError(f"the model's chat template refuses it: {error}") from error
+            raise ValueError(f"the model's chat template refuses the chat: {error}") from error
         return text
 
     def _check_applied_once(self, chat: Chat, text: str) -> None:
@@ -86,8 +86,8 @@ class Template:
         for marker in filter(said[0].lstrip().startswith, self._markers):
             if text.count(marker) > sum(each.count(marker) for each in said):
                 raise ValueError(
-                    f"it begins with {marker}, so it has been through a chat template already: "
-                    "give the whole of it as `text`"
+                    f"the chat begins with {marker}, so it has been through a chat template "
+                    "already: give the whole of it as `text`"
                 )
 
 

@@ -9,23 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantcal_api.outcome import Cause
-from quantcal_worker import progress
-from quantcal_worker.dataset.forms import Chat, Content, Ids, Rendered
+from quantcal_worker.common import progress
+from quantcal_worker.common.digests import digest_of_bytes
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.limits import refusal
 from quantcal_worker.dataset.padding import Padding
+from quantcal_worker.dataset.row_formats import Chat, Content, Ids, Rendered
 from quantcal_worker.dataset.template import Template
-from quantcal_worker.digests import digest_of_bytes
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
 
 TokenIds = NDArray[np.int32]
 
 _SPARE_TOKENS = 512
 """Cutting a text changes its last few tokens, so the cut lies at least this far past those kept."""
 _CHARACTERS_A_TOKEN = 6
-"""A first guess, on the high side."""
+"""A high first guess at how much text makes one token."""
 _FEWEST_TOKENS = 64
-"""Beside the added ones. Even a tokenizer of bytes has more."""
+"""The smallest real vocabulary, not counting added tokens. Even a tokenizer of bytes has more."""
 _UNPADDED = "padding is dropped from rows that have no `attention_mask`"
 
 
@@ -37,18 +37,18 @@ def token_digest(samples: Iterable[TokenIds]) -> str:
 class Text:
     text: str
     templated: bool
-    """If so, it has its special tokens already."""
+    """Whether the text has been through the chat template, and so has its special tokens."""
 
 
 @dataclass(frozen=True)
 class Checked:
     content: TokenIds | Text
     warnings: Sequence[str]
-    """They are given only if the row is used."""
+    """Warnings that are shown only if the row is used."""
 
 
 class Encoder:
-    """Whether a row is bad is settled by `check`, and so never depends on where it is cut."""
+    """Checks and tokenizes rows. `check` sees the whole row, so `max_length` makes none bad."""
 
     def __init__(self, source: SourceModel, *, trust_remote_code: bool) -> None:
         self._source = source
@@ -56,7 +56,7 @@ class Encoder:
         self._warned: set[str] = set()
 
     def check(self, content: Content) -> Checked:
-        """Raises ValueError for a bad row."""
+        """Returns the row ready to be encoded, or raises ValueError if the row is bad."""
         match content:
             case Ids():
                 return self._check_ids(content)
@@ -76,7 +76,7 @@ class Encoder:
         if not isinstance(checked.content, Text):
             return checked.content[:max_length].copy()
         ids = self._tokenized(checked.content, max_length)
-        if problem := self._outside(ids) if ids else "it gives no tokens":
+        if problem := self._vocabulary_problem(ids) if ids else "the row gives no tokens":
             raise refusal(f"{place}: the tokenizer does not suit the row or the model: {problem}")
         return np.array(ids, dtype=np.int32)
 
@@ -84,13 +84,13 @@ class Encoder:
         ids = row.tokens if row.is_masked else self._padding.strip_ids(row.tokens)
         if not ids:
             raise ValueError("the row is only padding" if row.tokens else "the row is empty")
-        if problem := self._outside(ids):
+        if problem := self._vocabulary_problem(ids):
             raise ValueError(problem)
         return Checked(np.array(ids, dtype=np.int32), [] if ids == row.tokens else [_UNPADDED])
 
     def _check_text(self, given: str, *, is_rendered: bool) -> Checked:
         text = _checked_text(self._padding.strip_text(_checked_text(given)))
-        chat = self._template.as_written(text, is_rendered=is_rendered)
+        chat = self._template.as_rendered_chat(text, is_rendered=is_rendered)
         warnings = [] if text == given else [_UNPADDED]
         return Checked(Text(chat or text, templated=chat is not None), warnings)
 
@@ -109,7 +109,7 @@ class Encoder:
             del ids[0]
         return ids[:max_length]
 
-    def _outside(self, ids: list[int]) -> str | None:
+    def _vocabulary_problem(self, ids: list[int]) -> str | None:
         size = self._source.config.vocabulary or np.iinfo(np.int32).max
         token = next((token for token in ids if not 0 <= token < size), None)
         return (
@@ -167,5 +167,7 @@ def _checked_text(text: str) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         half = ascii(text[error.start])
-        raise ValueError(f"{half} is half of a character: remove it") from None
+        raise ValueError(
+            f"the text holds {half}, an unpaired UTF-16 surrogate: remove it"
+        ) from None
     return text

@@ -1,4 +1,4 @@
-"""The arguments that vLLM starts with: to calibrate, to predict held-out rows, or to be timed."""
+"""Builds the arguments that vLLM starts with: to calibrate, to predict rows, or to be timed."""
 
 import json
 from dataclasses import dataclass
@@ -8,34 +8,34 @@ from typing import Any
 from safetensors import safe_open
 
 from quantcal_api.spec import Serving, Spec
+from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
 from quantcal_worker.engine.user_arguments import READERS
-from quantcal_worker.planning.plan import Device, Plan
-from quantcal_worker.source.config import CONFIG
-from quantcal_worker.source.stacked import is_as_in_memory
-from quantcal_worker.source.weight_files import weight_paths
+from quantcal_worker.model.config import CONFIG, ModelConfig
+from quantcal_worker.model.weight_files import weight_paths
+from quantcal_worker.plan.types import Device, Plan
 
 Arguments = dict[str, Any]
 
 FORMAT_PREFIX = "quantcal_"
-"""Before one of vLLM's load formats, it names our loader that reads files in the same way."""
+"""This prefix and one of vLLM's load formats name our loader that reads files in that way."""
 UNSTACKING_FORMAT = "quantcal_unstacking"
 TRACKING_FORMAT = "quantcal_tracking"
-RESTORING_FORMAT = "quantcal_restoring"
-RESTORING_FILE = "quantcal-quantization.json"
-"""Tells the restoring loader how the checkpoint beside it was quantized."""
+DEQUANTIZING_FORMAT = "quantcal_dequantizing"
+QUANTIZATION_PLAN_FILE = "quantcal-quantization.json"
+"""This file tells the dequantizing loader how the checkpoint beside it was quantized."""
 
 OBSERVABLE_EXPERTS: dict[Device, Arguments] = {"cpu": {}, "cuda": {"moe_backend": "triton"}}
-"""The backends in which the input of the experts' second matmul can be reached."""
+"""The arguments for an MoE backend in which a hook can reach the second matmul's input."""
 
-# Room past the longest sample for the one token that each request generates.
+# Each request generates one token, which needs room past the longest sample.
 _SPARE_POSITIONS = 16
 _ROOM_FOR_AN_IMAGE = 8192
-"""vLLM starts no multimodal model with batches too small for one."""
+"""vLLM refuses a multimodal model if a batch has too few tokens for one image."""
 
 
 @dataclass(frozen=True)
-class Load:
-    """A model, and the devices that it goes onto."""
+class EngineConfig:
+    """The model that an engine loads, and the devices that it runs on."""
 
     spec: Spec
     folder: Path
@@ -46,7 +46,7 @@ class Load:
     """Whether each TP worker has a bundle of its own in our placement group."""
     draft: bool
     extra: Arguments
-    """These have the last word."""
+    """Overrides every other engine argument."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Workload:
     batch_tokens: int
     sequences: int
     cached_tokens: int
-    """Of all sequences at once."""
+    """The tokens that the KV cache must hold, over all sequences at once."""
 
 
 def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -> Arguments:
@@ -64,7 +64,9 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
     if engine.dummy_weights:
         extra["load_format"] = "dummy"
     width, draft = engine.tensor_parallel, engine.mtp
-    load = Load(spec, folder, engine.device, engine.dtype, width, spans_bundles, draft, extra)
+    config = EngineConfig(
+        spec, folder, engine.device, engine.dtype, width, spans_bundles, draft, extra
+    )
     batches = [batch for unit in plan.units for batch in unit.batches]
     workload = _Workload(
         longest=max(map(max, batches)),
@@ -73,40 +75,38 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
         sequences=2 * max(map(len, batches)),
         cached_tokens=max(map(sum, batches)),
     )
-    return _arguments(load, workload)
+    return _arguments(config, workload)
 
 
-def to_predict(load: Load, longest: int) -> Arguments:
-    """A row is one forward pass."""
-    room = max(longest + _SPARE_POSITIONS, _ROOM_FOR_AN_IMAGE if load.device == "cuda" else 0)
-    return _arguments(load, _Workload(longest, room, 1, longest))
+def to_predict(config: EngineConfig, longest: int) -> Arguments:
+    """Returns the arguments under which each row is one forward pass."""
+    room = max(longest + _SPARE_POSITIONS, _ROOM_FOR_AN_IMAGE if config.device == "cuda" else 0)
+    return _arguments(config, _Workload(longest, room, 1, longest))
 
 
-def to_time(load: Load, serving: Serving) -> Arguments:
-    """Compiled and with CUDA graphs, as a server would be."""
-    length, batch = (
-        serving.input_length + serving.output_length,
-        load.spec.engine.max_batched_tokens,
-    )
+def to_time(config: EngineConfig, serving: Serving) -> Arguments:
+    """Returns the arguments of a server, which on a GPU is compiled and uses CUDA graphs."""
+    length = serving.input_length + serving.output_length
+    batch = config.spec.engine.max_batched_tokens
     workload = _Workload(length, batch, serving.concurrency, length * serving.concurrency)
-    return _arguments(load, workload) | {
-        "enforce_eager": load.device == "cpu",
+    return _arguments(config, workload) | {
+        "enforce_eager": config.device == "cpu",
         "disable_log_stats": False,
     }
 
 
-def _arguments(load: Load, workload: _Workload) -> Arguments:
-    on_one_node = "mp" if load.tensor_parallel > 1 else "uni"
-    sequences = min(workload.sequences, workload.batch_tokens)  # vLLM allows no more.
+def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
+    on_one_node = "mp" if config.tensor_parallel > 1 else "uni"
+    sequences = min(workload.sequences, workload.batch_tokens)  # vLLM requires this.
     arguments: Arguments = {
-        "model": str(load.folder),
-        "trust_remote_code": load.spec.model.trust_remote_code,
+        "model": str(config.folder),
+        "trust_remote_code": config.spec.model.trust_remote_code,
         "load_format": "safetensors",
         # Otherwise vLLM prefers the params.json of a repository that also has Mistral's format.
         "config_format": "hf",
-        "dtype": load.dtype,
-        "tensor_parallel_size": load.tensor_parallel,
-        "distributed_executor_backend": "ray" if load.spans_bundles else on_one_node,
+        "dtype": config.dtype,
+        "tensor_parallel_size": config.tensor_parallel,
+        "distributed_executor_backend": "ray" if config.spans_bundles else on_one_node,
         "worker_extension_cls": "quantcal_worker.engine.extension.Extension",
         "skip_tokenizer_init": True,
         "enforce_eager": True,
@@ -115,19 +115,26 @@ def _arguments(load: Load, workload: _Workload) -> Arguments:
         "max_model_len": workload.longest + _SPARE_POSITIONS,
         "max_num_batched_tokens": workload.batch_tokens,
         "max_num_seqs": sequences,
-        "gpu_memory_utilization": load.spec.engine.gpu_memory_utilization,
+        "gpu_memory_utilization": config.spec.engine.gpu_memory_utilization,
         "use_tqdm_on_load": False,
     }
-    if load.device == "cpu":
+    if config.device == "cpu":
         arguments |= _cpu_cache(workload.cached_tokens + _SPARE_POSITIONS, sequences)
-    if load.draft:
+    if config.device == "cuda":
+        arguments |= kernel_choices()
+    if config.draft:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
-    arguments |= load.extra
+    arguments |= config.extra
     if reader := READERS.get(arguments["load_format"].lower()):
         arguments["load_format"] = FORMAT_PREFIX + reader
-    if arguments["load_format"] != "dummy" and _needs_unstacking(load.folder):
-        arguments["load_format"] = UNSTACKING_FORMAT  # No other could read it, whatever was asked.
+    if arguments["load_format"] != "dummy" and _needs_unstacking(config.folder):
+        arguments["load_format"] = UNSTACKING_FORMAT  # No other loader can read these files.
     return arguments
+
+
+def kernel_choices() -> Arguments:
+    """Avoids FlashInfer's gated delta prefill, which vLLM picks even if it cannot be imported."""
+    return {} if can_run_flashinfer() else {"gdn_prefill_backend": "triton"}
 
 
 def tensor_names(folder: Path) -> dict[str, None]:
@@ -136,12 +143,12 @@ def tensor_names(folder: Path) -> dict[str, None]:
 
 
 def _needs_unstacking(folder: Path) -> bool:
-    names = tensor_names(folder)
-    return is_as_in_memory(names, json.loads((folder / CONFIG).read_bytes()).get("model_type", ""))
+    config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
+    return config.family.is_saved_from_memory(tensor_names(folder))
 
 
 def _cpu_cache(tokens: int, sequences: int) -> Arguments:
-    """Just enough. Left alone, vLLM would take most of the machine's memory."""
+    """Sizes the KV cache to just fit. By default vLLM takes most of the machine's memory."""
     return {
         "block_size": 32,
         # Otherwise each kind of layer, such as those with a sliding window, needs as many blocks.

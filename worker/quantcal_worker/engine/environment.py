@@ -1,12 +1,15 @@
-"""The environment variables that vLLM reads when it is imported."""
+"""Sets the environment variables that vLLM reads when it is imported."""
 
 import logging
 import os
 
 from quantcal_api.locations import NO_TELEMETRY, NODE_IP_VARIABLE
-from quantcal_worker.planning.plan import Device
+from quantcal_worker.plan.types import Device
 
 DEVICE_VARIABLE = "QUANTCAL_DEVICE"
+
+_PLUGIN = "quantcal_cpu"
+"""The entry point that vLLM must load on either device, whichever others the user allows."""
 
 _REQUIRED = {
     # The scheduler runs in our process, so a batch holds exactly the samples that we add.
@@ -17,6 +20,8 @@ _REQUIRED = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     # In this mode block-FP8 weights are rounded again, and the experts' rows are reordered.
     "VLLM_USE_DEEP_GEMM_E8M0": "0",
+    # FlashInfer's all-reduce has no fixed order of summation, so its results do not repeat.
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 
 _PREFERRED = {
@@ -34,8 +39,10 @@ _ON_A_CPU = {
 
 
 def variables(device: Device) -> dict[str, str]:
-    """The same for every process of a replica, on any node."""
+    """Returns the variables that every process of a replica needs, on any node."""
     preferences = {name: os.environ.get(name, value) for name, value in _PREFERRED.items()}
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        preferences["VLLM_PLUGINS"] = ",".join(sorted({*allowed.split(","), _PLUGIN}))
     on_device = _ON_A_CPU if device == "cpu" else {}
     return NO_TELEMETRY | _REQUIRED | preferences | on_device | {DEVICE_VARIABLE: device}
 

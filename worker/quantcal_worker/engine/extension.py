@@ -1,4 +1,4 @@
-"""The methods that we add to each of vLLM's workers, and call by name."""
+"""Adds methods to each of vLLM's workers. The engines call them by name, with `collective_rpc`."""
 
 import os
 import sys
@@ -8,17 +8,17 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
-from quantcal_worker.collect.collector import Collector, kernels_for
 from quantcal_worker.engine.failures import note_worker_failures
+from quantcal_worker.engine.hooks import find_hooks
+from quantcal_worker.engine.hooks.base import HookContext
 from quantcal_worker.engine.loader import register_loaders
+from quantcal_worker.engine.observers.activations import ActivationObserver, kernels_for
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.engine.probes import blocks, outputs, rounding, scales
-from quantcal_worker.engine.taps import find_taps
-from quantcal_worker.engine.taps.base import Scope
+from quantcal_worker.engine.probes import fake_quant, outputs, scales, sensitivity
+from quantcal_worker.metrics.predictions import Predictor
+from quantcal_worker.quantization.fake_quant import FakeQuantRules
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics
-from quantcal_worker.verification.predictions import Role
-from quantcal_worker.verification.rounding import Roundings
 
 # Each worker imports this module before it loads the model, and runs nothing else of ours.
 note_worker_failures()
@@ -28,13 +28,17 @@ if (ray := sys.modules.get("ray")) and ray.is_initialized():
     os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
 
 
-class _WorkerBase:
+class Extension:
+    """vLLM makes this a base of its worker class, so `self` is the worker."""
+
+    _observer: ActivationObserver
+
     @cached_property
     def _patches(self) -> Patches:
         return Patches()
 
-    def _models(self: Any) -> Mapping[Role, Any]:
-        models: dict[Role, Any] = {"model": self.get_model()}
+    def _models(self: Any) -> Mapping[Predictor, Any]:
+        models: dict[Predictor, Any] = {"model": self.get_model()}
         if self.speculative_config:
             models["draft"] = self.get_draft_model()
         return models
@@ -42,52 +46,41 @@ class _WorkerBase:
     def detach(self) -> None:
         self._patches.undo()
 
+    def attach_hooks(self: Any, observe_kv: bool, observe_channels: bool) -> None:
+        tp = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
+        config, hooks = self.model_config, []
+        for name, model in self._models().items():
+            context = HookContext(model, config, name == "draft", observe_kv, observe_channels, *tp)
+            hooks += find_hooks(context)
+        shards = [shard for hook in hooks for shard in hook.shards]
+        self._observer = ActivationObserver(shards, self.device, kernels_for(self.device))
+        for hook in hooks:
+            hook.attach(self._observer, self._patches)
 
-class _Calibrating(_WorkerBase):
-    _collector: Collector
-
-    def attach_taps(self: Any, observe_kv: bool, observe_channels: bool) -> None:
-        place = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-        scopes = (
-            Scope(model, self.model_config, role == "draft", observe_kv, observe_channels, *place)
-            for role, model in self._models().items()
-        )
-        taps = [tap for scope in scopes for tap in find_taps(scope)]
-        shares = [share for tap in taps for share in tap.shares]
-        self._collector = Collector(shares, self.device, kernels_for(self.device))
-        for tap in taps:
-            tap.attach(self._collector, self._patches)
-
-    def begin_unit(self, histograms: bool, moments: bool) -> None:
-        self._collector.begin(histograms=histograms, moments=moments)
+    def begin_unit(self, histograms: bool, hessian: bool) -> None:
+        self._observer.begin(histograms=histograms, hessian=hessian)
 
     def read_unit(self, encoded: bool) -> Statistics | bytes:
-        statistics = self._collector.read()
+        statistics = self._observer.read()
         return codec.encode(statistics) if encoded else statistics
 
-
-class _Verifying(_WorkerBase):
-    """A `watch_` method comes before a row is run, and the `read_` method after it."""
+    # The rest serve verification. It calls a `watch_` method before a row, and `read_` after it.
 
     def read_scales(self) -> dict[str, list[float]]:
         return scales.held_by(self._models().values())
 
-    def round_inputs(self, roundings: str) -> list[str]:
-        parsed = Roundings.model_validate_json(roundings)
-        return rounding.attach(self._models().values(), parsed, self._patches)
+    def round_inputs(self, rules: str) -> list[str]:
+        parsed = FakeQuantRules.model_validate_json(rules)
+        return fake_quant.attach(self._models().values(), parsed, self._patches)
 
     def watch_outputs(self) -> None:
-        self._outputs = outputs.Outputs(self._models())
+        self._outputs = outputs.OutputProbe(self._models())
 
     def read_predictions(self, ids: list[int], source: bytes | None) -> bytes | None:
         return self._outputs.predictions(ids, source)
 
     def watch_blocks(self: Any, ids: list[int], source: bytes | None) -> None:
-        self._blocks = blocks.Blocks(self.get_model(), self.device, ids, source)
+        self._blocks = sensitivity.BlockProbe(self.get_model(), self.device, ids, source)
 
     def read_blocks(self) -> bytes | None:
         return self._blocks.finish()
-
-
-class Extension(_Calibrating, _Verifying):
-    """vLLM makes this a base of its worker class, so `self` is the worker."""

@@ -1,4 +1,4 @@
-"""Tells from what vLLM raises whether a retry can help.
+"""Turns vLLM's exceptions into stage errors, whose cause says whether a retry can help.
 
 When a TP worker fails to start, vLLM logs why in that process and raises only "initialization
 failed" in ours. So the worker leaves the cause in a file that we name.
@@ -6,14 +6,16 @@ failed" in ours. So the worker leaves the cause in a file that we name.
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.errors import StageError
-from quantcal_worker.masking import one_line
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.redact import one_line
+from quantcal_worker.engine.cuda_toolkit import HOW_TO_INSTALL
 
 _NOTE_VARIABLE = "QUANTCAL_FAILURE_NOTE"
 _WORKER_LOGGER = "vllm.v1.executor.multiproc_executor"
@@ -23,7 +25,7 @@ _OUT_OF_MEMORY = ("out of memory", "No available memory", "KV cache is needed", 
 _UNLOADABLE = ("ValueError", "ValidationError", "NotImplementedError", "KeyError", "AssertionError")
 
 KILLED_FOR_MEMORY = "running low on memory"
-"""Ray's words when it kills a process to save the node. They are never about a GPU."""
+"""Ray says this when it kills a process to save the node. It is never about a GPU."""
 
 _NOT_BUILT = ("no kernel image is available", "compiled with an unsupported toolchain")
 _NO_KERNEL = (
@@ -31,11 +33,22 @@ _NO_KERNEL = (
     "not supported for the current GPU",
     "MoE backend supports the deployment",
     "No valid attention backend",
+    "FP8 KV cache is not supported",
 )
-"""These may also mean that the kernels refuse a shape, which they would on any GPU."""
+"""vLLM says one of these if the GPU lacks a kernel, or if the kernels refuse a shape on any GPU."""
 
-_DISTURBED = "Error in memory profiling"
-"""Another process freed GPU memory at the wrong moment."""
+_NEEDS_A_TOOLKIT = re.compile(
+    r"import of flashinfer halted|'flashinfer' is not a package|Could not find nvcc"
+)
+_UNUSABLE_DRIVER = (
+    "driver on your system is too old",
+    "driver version is insufficient",
+    "unsupported display driver / cuda driver combination",
+    "forward compatibility was attempted on non supported HW",
+)
+
+_PROFILING_DISTURBED = "Error in memory profiling"
+"""vLLM says this when another process frees GPU memory during profiling. A retry helps."""
 
 
 class LoadError(StageError):
@@ -43,7 +56,7 @@ class LoadError(StageError):
 
 
 class NoKernelError(LoadError):
-    """vLLM cannot run a scheme on this hardware, though it might on other."""
+    """vLLM cannot run a scheme on this hardware, though it might on another GPU."""
 
 
 class _NoteWriter(logging.Handler):
@@ -55,6 +68,7 @@ class _NoteWriter(logging.Handler):
 
 
 def note_worker_failures() -> None:
+    """Makes this TP worker write the cause of its failure where `explained_start` reads it."""
     logging.getLogger(_WORKER_LOGGER).addHandler(_NoteWriter())
 
 
@@ -68,9 +82,10 @@ def explained_start(*, has_every_kernel: bool = True) -> Iterator[None]:
         except Exception as error:
             text = note.read() or _describe(error)
             _refuse_if_out_of_memory(text)
+            _refuse_if_cuda_is_lacking(text)
             if (
                 any(sign in text for sign in _UNLOADABLE + _NO_KERNEL + _NOT_BUILT)
-                and _DISTURBED not in text
+                and _PROFILING_DISTURBED not in text
             ):
                 kind = NoKernelError if any(sign in text for sign in lacking) else LoadError
                 raise kind(Cause.INVALID_MODEL, f"vLLM cannot load the model: {text}") from error
@@ -83,6 +98,7 @@ def explained_run() -> Iterator[None]:
         yield
     except Exception as error:
         _refuse_if_out_of_memory(_describe(error))
+        _refuse_if_cuda_is_lacking(_describe(error))
         cause = (
             Cause.INVALID_MODEL if isinstance(error, NotImplementedError) else Cause.WORKER_FAULT
         )
@@ -98,6 +114,18 @@ def _refuse_if_out_of_memory(text: str) -> None:
             "the GPU ran out of memory: raise parallelism.tensorParallel (for a checkpoint, "
             "verification.tensorParallel), lower engine.maxBatchedTokens or dataset.maxLength, "
             f"or adjust engine.gpuMemoryUtilization. vLLM said: {text}",
+        )
+
+
+def _refuse_if_cuda_is_lacking(text: str) -> None:
+    if any(sign in text for sign in _UNUSABLE_DRIVER):
+        raise StageError(Cause.CUDA_UNAVAILABLE, f"the NVIDIA driver cannot run vLLM: {text}")
+    # A list of every kernel that was passed over names FlashInfer, whatever the real cause is.
+    if _NEEDS_A_TOOLKIT.search(text) and not any(sign in text for sign in _NO_KERNEL):
+        raise StageError(
+            Cause.CUDA_UNAVAILABLE,
+            "the model, or a backend that the job names, needs kernels that are compiled with "
+            f"nvcc. {HOW_TO_INSTALL}. vLLM said: {text}",
         )
 
 

@@ -1,4 +1,4 @@
-"""Our variants of vLLM's loader of safetensors."""
+"""Registers our variants of vLLM's safetensors loader."""
 
 import copy
 import json
@@ -10,27 +10,26 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from quantcal_api.spec import Quantization
-from quantcal_worker.checkpoint.restoring import restore
 from quantcal_worker.engine.arguments import (
+    DEQUANTIZING_FORMAT,
     FORMAT_PREFIX,
-    RESTORING_FILE,
-    RESTORING_FORMAT,
+    QUANTIZATION_PLAN_FILE,
     TRACKING_FORMAT,
     UNSTACKING_FORMAT,
     tensor_names,
 )
 from quantcal_worker.engine.user_arguments import READERS
-from quantcal_worker.source.config import CONFIG, ModelConfig
-from quantcal_worker.source.model import INDEX
-from quantcal_worker.source.stacked import as_published
-from quantcal_worker.source.tensors import StoredTensor
-from quantcal_worker.source.tied_head import EMBEDDING, HEAD, head_is_the_embedding
-from quantcal_worker.source.weight_files import weight_paths
+from quantcal_worker.model.config import CONFIG, ModelConfig
+from quantcal_worker.model.source import INDEX
+from quantcal_worker.model.tied_head import EMBEDDING, HEAD, head_is_the_embedding
+from quantcal_worker.model.weight_files import weight_paths
+from quantcal_worker.quantization.dequantize import dequantize
+from quantcal_worker.quantization.plan import QuantizationPlan
+from quantcal_worker.storage.safetensors import StoredTensor
 
 
 class _SafetensorsLoader(DefaultModelLoader):
-    """Loads the files that the stages read. vLLM's own takes the folder's path for a glob."""
+    """Loads the same files that the stages read. vLLM's own loader treats the path as a glob."""
 
     def __init__(self, load_config: Any) -> None:
         plain = copy.copy(load_config)
@@ -55,42 +54,44 @@ class _SafetensorsLoader(DefaultModelLoader):
 
 
 class _UnstackingLoader(_SafetensorsLoader):
-    """For a source that was saved as transformers holds it in memory, with stacked experts."""
+    """Loads a source that was saved as transformers holds it in memory, with stacked experts."""
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         # vLLM gives a draft's config another model type.
-        model_type = json.loads(Path(model_config.model, CONFIG).read_bytes())["model_type"]
+        family = ModelConfig(json.loads(Path(model_config.model, CONFIG).read_bytes())).family
         for name, tensor in super().get_all_weights(model_config, model):
             content = tensor.flatten().view(torch.uint8)
             whole = StoredTensor("", "", tuple(tensor.shape), 0, len(content))
-            for published, piece in as_published(name, whole, model_type):
+            for published, piece in family.as_published(name, whole):
                 values = content[piece.start : piece.end].view(tensor.dtype)
                 yield published, values.view(piece.shape)
 
 
 class _TrackingLoader(_SafetensorsLoader):
-    """By default vLLM leaves a quantized model's missing tensors as they are, in silence."""
+    """Refuses a quantized model that lacks tensors. By default vLLM leaves them uninitialized."""
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
         self.enable_weights_track = True
 
     def track_weights_loading(self, model: Any, loaded: set[str] | None, **rest: Any) -> None:
-        # A draft may have none of its own, and is given the main model's afterwards.
+        # A draft model may lack these weights, and is given the main model's afterwards.
         shared = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
         if loaded is not None:
             loaded |= {name for name, _ in model.named_parameters() if name.endswith(shared)}
         super().track_weights_loading(model, loaded, **rest)
 
 
-class _RestoringLoader(_SafetensorsLoader):
-    """For a checkpoint that vLLM has no loader or no kernel for. It gets the weights as floats."""
+class _DequantizingLoader(_SafetensorsLoader):
+    """Dequantizes the weights of a checkpoint for which vLLM has no loader or no kernel."""
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         folder = Path(model_config.model)
-        quantization = Quantization.model_validate_json((folder / RESTORING_FILE).read_bytes())
+        quantization = QuantizationPlan.model_validate_json(
+            (folder / QUANTIZATION_PLAN_FILE).read_bytes()
+        )
         names = json.loads((folder / INDEX).read_bytes())["weight_map"]
-        return restore(quantization, names, super().get_all_weights(model_config, model))
+        return dequantize(quantization, names, super().get_all_weights(model_config, model))
 
 
 def register_loaders() -> None:
@@ -98,4 +99,4 @@ def register_loaders() -> None:
         register_model_loader(FORMAT_PREFIX + reader)(_SafetensorsLoader)
     register_model_loader(UNSTACKING_FORMAT)(_UnstackingLoader)
     register_model_loader(TRACKING_FORMAT)(_TrackingLoader)
-    register_model_loader(RESTORING_FORMAT)(_RestoringLoader)
+    register_model_loader(DEQUANTIZING_FORMAT)(_DequantizingLoader)

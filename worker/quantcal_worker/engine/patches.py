@@ -1,7 +1,7 @@
-"""Wraps methods of single objects, and can undo it.
+"""Wraps methods of single objects, and can restore them.
 
-Module hooks would not do: the Transformers backend calls `forward` directly, and some of what we
-watch is no module.
+torch's module hooks are not enough: the Transformers backend calls `forward` directly, and some of
+the objects that we observe are not modules.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class Patches:
         self._replaced: list[tuple[object, str, Any]] = []
 
     def around(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original method, and then the arguments."""
+        """Replaces a method. `wrapper` gets the original method, and then the arguments."""
         original = getattr(owner, method)
         self._replaced.append((owner, method, original))
         setattr(owner, method, partial(wrapper, original))

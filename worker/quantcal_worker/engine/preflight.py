@@ -1,6 +1,6 @@
-"""Asks vLLM, before any GPU is held, about what only it can judge.
+"""Has vLLM check a model's config and the user's engine arguments, before any GPU is held.
 
-Importing it takes many seconds, so a tested architecture with no further arguments skips this.
+vLLM takes many seconds to import, so a tested architecture with no extra arguments skips it.
 """
 
 import dataclasses
@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from quantcal_api.outcome import Cause
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.user_arguments import check_user_arguments
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.config import ModelConfig
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.config import ModelConfig
+from quantcal_worker.model.source import SourceModel
 
 _PLAIN_TYPES = [form for plain in (bool, int, float, str) for form in (plain, plain | None)]
 
@@ -40,7 +40,7 @@ def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
 
 
 def is_multimodal(config: ModelConfig) -> bool:
-    """Goes by vLLM's tables, since importing a model's class may need a GPU."""
+    """Looks the model up in vLLM's registry, because importing its class may need a GPU."""
     if not config.architectures:
         return False
     from vllm.model_executor.models import registry
@@ -53,7 +53,7 @@ def is_multimodal(config: ModelConfig) -> bool:
 
 
 def checked_arguments(given: dict[str, Any], field: str) -> dict[str, Any]:
-    """As vLLM spells them. `field` is where the spec has them."""
+    """Checks the arguments in the spec field `field`, and returns them as vLLM spells them."""
     if arguments := check_user_arguments(given, field):
         _check_names_and_types(arguments, field)
     return arguments

@@ -1,4 +1,4 @@
-"""One copy of the model in vLLM, across TP devices. It runs a unit and returns what was seen."""
+"""A replica is one copy of the model in vLLM, across TP devices. It runs units to observe them."""
 
 from collections.abc import Generator, Sequence
 from itertools import islice
@@ -6,14 +6,13 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 
+from quantcal_worker.common.packing import spans
 from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.engine.failures import explained_run, explained_start
-from quantcal_worker.engine.shutdown import shut_down
-from quantcal_worker.packing import spans
-from quantcal_worker.planning.plan import EngineSettings, Unit
+from quantcal_worker.plan.types import EngineSettings, Unit
 from quantcal_worker.statistics.observation import Statistics
 
-# Steps in which results come back and nothing runs.
+# This many extra steps are allowed, in which results come back and nothing runs.
 _IDLE_STEPS = 16
 
 
@@ -23,11 +22,11 @@ class Replica:
         self._remote = arguments["distributed_executor_backend"] != "uni"
         with explained_start():
             self.llm = LLM(**arguments)
-            self.attach_taps(settings)
+            self.attach_hooks(settings)
 
-    def attach_taps(self, settings: EngineSettings) -> None:
+    def attach_hooks(self, settings: EngineSettings) -> None:
         observed = (settings.observe_kv, settings.observe_channels)
-        self.llm.collective_rpc("attach_taps", args=observed)
+        self.llm.collective_rpc("attach_hooks", args=observed)
 
     def run(
         self, unit: Unit, samples: Sequence[TokenIds]
@@ -55,7 +54,16 @@ class Replica:
                 if not engine.has_unfinished_requests():
                     return list(self.llm.collective_rpc("read_unit", args=(self._remote,)))
                 engine.step()
-            raise RuntimeError(f"its scheduler never ran a sample of unit {unit.index}")
+            raise RuntimeError(f"vLLM's scheduler did not finish unit {unit.index}")
 
     def close(self) -> None:
         shut_down(self.llm)
+
+
+def shut_down(llm: Any) -> None:
+    """Stops an engine, so that the next one in this process finds the device free."""
+    engine = llm.llm_engine
+    if engine.vllm_config.parallel_config.distributed_executor_backend == "uni":
+        # Some patched objects outlive the engine, and would keep its weights in memory.
+        llm.collective_rpc("detach")
+    engine.engine_core.shutdown()

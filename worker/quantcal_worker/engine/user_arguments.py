@@ -1,4 +1,4 @@
-"""Which of vLLM's arguments a user may set."""
+"""Decides which of vLLM's engine arguments a user may set."""
 
 import re
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from typing import Any
 from pydantic.alias_generators import to_snake
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.errors import StageError
-from quantcal_worker.masking import mask
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.redact import mask
 
 _REFUSED = {
-    "would hide tokens from the taps": """
+    "would hide tokens from calibration": """
         enable_prefix_caching kv_transfer_config kv_sharing_fast_prefill kv_offloading_size
         enforce_eager compilation_config optimization_level cudagraph_capture_sizes
         max_cudagraph_capture_size moe_backend kernel_config""",
@@ -42,7 +42,7 @@ READERS = {
 """The load formats that a user may ask for, and how each reads the files that we choose."""
 
 _KERNEL_CHOICES = {"moe_backend", "kernel_config"}
-"""No tap is in a checkpoint that vLLM serves."""
+"""Verification may set these, because it attaches no calibration hooks to the checkpoint."""
 
 # Many arguments are about the model's tokens or keys, so those words alone say nothing.
 _CREDENTIAL_NAME = re.compile(
@@ -52,7 +52,7 @@ _CREDENTIAL_NAME = re.compile(
 
 
 def check_user_arguments(arguments: dict[str, Any], field: str) -> dict[str, Any]:
-    """Returns them as vLLM spells them. `field` is where the spec has them."""
+    """Checks the arguments in the spec field `field`, and returns them as vLLM spells them."""
     spelt = {_spell(name): value for name, value in arguments.items()}
     if problem := next(_problems(spelt, field), None):
         raise StageError(Cause.INVALID_SPEC, f"{field}: {problem}")
@@ -90,7 +90,7 @@ def _spell(name: object) -> str:
 
 
 def _entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """At any depth, since vLLM hands nested settings on to other libraries."""
+    """Yields the settings at every depth, because vLLM passes nested ones to other libraries."""
     yield name, value
     if isinstance(value, dict):
         for key, inner in value.items():

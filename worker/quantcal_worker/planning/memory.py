@@ -1,4 +1,4 @@
-"""The least memory that a job's engines need. What is below it is certain to fail, and refused."""
+"""Computes the least memory that a job's engines need, and refuses a job that cannot have it."""
 
 import math
 import os
@@ -9,27 +9,27 @@ from typing import Final
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_worker.checkpoint.blueprint import Blueprint
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning.limits import working_sizes
-from quantcal_worker.planning.plan import Device, Plan
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.sizes import format_size
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.model.tensor_parallel import working_sizes
+from quantcal_worker.plan.types import Device, Plan
+from quantcal_worker.quantization.layout import Layout
 
-GIB: Final = 2**30
-_UNITS: Final = {"Mi": 2**20, "Gi": GIB, "G": 10**9}
+_UNITS: Final = {"Mi": 2**20, "Gi": 2**30, "G": 10**9}
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """One model's weights in an engine. The cache and a batch's activations come on top."""
+    """The size of one model's weights in an engine, without the cache and the activations."""
 
     name: str
     size: int
     tensor_parallel: int
     field: str
-    """Which sets that."""
+    """The spec field that sets the tensor-parallel size."""
     sizes: Sequence[int]
-    """The TP sizes that can run it."""
+    """The tensor-parallel sizes that can run the model."""
 
     @property
     def per_device(self) -> int:
@@ -37,21 +37,32 @@ class Footprint:
 
 
 def footprints(
-    spec: Spec, plan: Plan, source: SourceModel, blueprint: Blueprint | None, device: Device
+    spec: Spec, plan: Plan, source: SourceModel, layout: Layout | None, device: Device
 ) -> list[Footprint]:
+    """Returns the footprints of the source and of the checkpoint, if engines load them."""
     if plan.reused and not plan.verification:
         return []
     size, width = _source_bytes(spec, plan, source, device), spec.parallelism.tensor_parallel
     sizes = working_sizes(source.config, width)
     found = [Footprint("source", size, width, "parallelism.tensorParallel", sizes)]
-    if blueprint and (planned := plan.verification) and not planned.emulated:
-        size = blueprint.size_bytes - (0 if planned.baseline.draft else _draft_bytes(source))
-        field, sizes = "verification.tensorParallel", blueprint.tensor_parallel_sizes
+    if layout and (planned := plan.verification) and not planned.emulated:
+        size = layout.size_bytes - (0 if planned.baseline.draft else _draft_bytes(source))
+        field, sizes = "verification.tensorParallel", layout.plan.tensor_parallel_sizes
         found.append(Footprint("checkpoint", size, planned.tensor_parallel, field, sizes))
     return found
 
 
-def check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
+def check_fits(
+    spec: Spec, plan: Plan, source: SourceModel, layout: Layout | None, *, on_this_cpu: bool
+) -> None:
+    """Refuses a job whose weights alone exceed this machine's memory, or its GPUs'."""
+    if on_this_cpu:
+        _check_host(spec, plan, footprints(spec, plan, source, layout, "cpu"))
+    elif spec.engine.device != "cpu":
+        _check_gpus(spec, footprints(spec, plan, source, layout, "cuda"))
+
+
+def _check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
     if not spec.parallelism.gpu_memory or any("offload" in name for name in spec.engine.args):
         return
     amount, unit = re.split(r"(?<=\d)(?=\D)", spec.parallelism.gpu_memory)
@@ -65,33 +76,35 @@ def check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
             advice = f"These sizes can hold it: {', '.join(fitting)}"
             raise StageError(
                 Cause.INVALID_PARALLELISM,
-                f"the {model.name}'s weights need {model.per_device / GIB:.1f} GiB on each GPU at "
-                f"{model.field} {model.tensor_parallel}, and vLLM may use {usable / GIB:.1f} of "
-                f"its {whole / GIB:.1f} GiB. {advice if fitting else 'No size can hold it'}",
+                f"the {model.name}'s weights need {format_size(model.per_device)} on each GPU at "
+                f"{model.field} {model.tensor_parallel}, and vLLM may use "
+                f"{format_size(int(usable))} of its {format_size(whole)}. "
+                f"{advice if fitting else 'No size can hold it'}",
             )
 
 
-def check_host(spec: Spec, plan: Plan, models: Sequence[Footprint]) -> None:
-    """For engines that are to run on this machine's CPUs."""
+def _check_host(spec: Spec, plan: Plan, models: Sequence[Footprint]) -> None:
     replicas = 1 if plan.reused else spec.parallelism.data_parallel
     needed = max((model.size for model in models), default=0) * replicas
     if needed > (whole := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise StageError(
             Cause.INVALID_PARALLELISM,
-            f"on a CPU at DP={replicas} the weights need {needed / GIB:.1f} GiB, and this machine "
-            f"has {whole / GIB:.1f}: use GPUs, fewer replicas, or engine.dtype: bfloat16",
+            f"on a CPU at DP={replicas} the weights need {format_size(needed)}, and this machine "
+            f"has {format_size(whole)}: use GPUs, fewer replicas, or engine.dtype: bfloat16",
         )
 
 
 def _source_bytes(spec: Spec, plan: Plan, source: SourceModel, device: Device) -> int:
     dtype = spec.engine.dtype
-    each = 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
+    value_bytes = 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
     if spec.engine.dummy_weights:
-        return source.config.fewest_parameters * (1 if source.config.fp8_block_width else each)
+        return source.config.fewest_parameters * (
+            1 if source.config.fp8_block_width else value_bytes
+        )
     has_draft = plan.verification.baseline.draft if plan.verification else plan.coverage.mtp
-    unused = source.config.draft_prefixes(but_the_served=has_draft)
+    unused = source.config.draft_prefixes(except_served=has_draft)
     return sum(
-        math.prod(tensor.shape) * (1 if tensor.dtype.startswith("F8") else each)
+        math.prod(tensor.shape) * (1 if tensor.dtype.startswith("F8") else value_bytes)
         for name, tensor in source.tensors.items()
         if not name.startswith(unused)
     )

@@ -4,22 +4,21 @@ from huggingface_hub import is_offline_mode
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_worker import progress
-from quantcal_worker.checkpoint.side_files import choose_side_files
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import preflight
 from quantcal_worker.engine.user_arguments import check_user_arguments
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning.limits import check_source_type, check_tensor_parallel
-from quantcal_worker.planning.plan import Device
-from quantcal_worker.source.model import SourceModel
-from quantcal_worker.source.model_kind import recurrent_part
-from quantcal_worker.source.shapes import wrong_shape_by_transformers
-from quantcal_worker.source.tensors import same_values
-from quantcal_worker.source.tied_head import HEAD, is_tied, tied_pair
+from quantcal_worker.model.checks.model_kind import recurrent_part
+from quantcal_worker.model.checks.shapes import wrong_shape_by_transformers
+from quantcal_worker.model.config import ModelConfig
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.model.tensor_parallel import check_tensor_parallel
+from quantcal_worker.model.tied_head import HEAD, is_tied, tied_pair
+from quantcal_worker.plan.types import Device
+from quantcal_worker.storage.safetensors import same_values
 
 
 def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
-    """Holds the checks that are too slow for each stage to repeat. The source makes the rest."""
+    """Runs the checks that are too slow for each stage to repeat. `SourceModel` runs the rest."""
     calibrates = spec.calibration.from_ is None
     source.check_generates_text()
     if not spec.engine.dummy_weights:
@@ -34,15 +33,10 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
             _check_no_stray_head(source)
     if spec.quantization:
         _check_all_files_are_known(source)
-        for pattern in choose_side_files(spec, source).idle_patterns:
-            progress.warn(
-                f"output.copyFiles: {pattern} matches no file that can be published. Weights, "
-                "hidden files and files that would mislead a loader never are"
-            )
 
 
 def _check_all_files_are_known(source: SourceModel) -> None:
-    """With HF_HUB_OFFLINE the user has made the cache the model. An outage is worth a retry."""
+    """Refuses to publish from a cache that may be partial, unless HF_HUB_OFFLINE asks for it."""
     outage = source.origin.outage
     if outage and not source.origin.is_listed and not is_offline_mode():
         raise StageError(
@@ -73,7 +67,7 @@ def _check_weights(spec: Spec, source: SourceModel) -> None:
 
 
 def _check_can_be_calibrated(spec: Spec, source: SourceModel) -> None:
-    """Calibration needs every linear module to see every token."""
+    """Refuses a model in which some linear modules would not see every token."""
     if source.config.is_tested_architecture:
         return
     if part := recurrent_part(source.config, () if spec.engine.dummy_weights else source.tensors):
@@ -91,7 +85,7 @@ def _check_can_be_calibrated(spec: Spec, source: SourceModel) -> None:
 
 
 def _leaves_encoders_out(spec: Spec) -> bool:
-    """vLLM builds no encoder for a kind of input that prompts may not hold."""
+    """Tells whether engine.args allow only text, in which case vLLM builds no encoder."""
     arguments = check_user_arguments(spec.engine.args, "engine.args")
     limits = arguments.get("limit_mm_per_prompt")
     if arguments.get("language_model_only"):
@@ -100,7 +94,7 @@ def _leaves_encoders_out(spec: Spec) -> bool:
 
 
 def _check_no_stray_head(source: SourceModel) -> None:
-    """vLLM unties the head if any safetensors file in the folder has one, loaded or not."""
+    """Refuses a stray file that holds a head: vLLM would untie the model because of it."""
     if any(name.endswith(HEAD) for name in source.tensors) or not is_tied(source.config):
         return
     for name, tensor in source.stray_tensors().items():
@@ -110,3 +104,13 @@ def _check_no_stray_head(source: SourceModel) -> None:
                 f"{source.uri} has a tied head, but {tensor.file}, which is not part of the "
                 f"model, holds {name} and would make vLLM untie it: move that file out",
             )
+
+
+def check_source_type(config: ModelConfig, uri: str, device: Device | None) -> None:
+    """Refuses a quantized source that cannot be used. `device` is None if it will not be run."""
+    if config.quantization and not config.fp8_block_width:
+        raise StageError(
+            Cause.INVALID_MODEL, f"{uri} is quantized already: use its 16-bit or block-FP8 original"
+        )
+    if config.fp8_block_width and device == "cpu":
+        raise StageError(Cause.INVALID_MODEL, f"{uri} is block-FP8, which only runs on a GPU")

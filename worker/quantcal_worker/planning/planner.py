@@ -1,106 +1,244 @@
-"""Checks a job and plans it. No engine starts, and nothing is written to the output."""
+"""Checks a job and makes its plan. No engine starts, and nothing is written to the output."""
 
-from quantcal_api.spec import KvCalibration, Spec
-from quantcal_worker import progress
-from quantcal_worker.checkpoint.blueprint import Blueprint
-from quantcal_worker.checkpoint.methods import refinements_of
-from quantcal_worker.dataset.samples import Samples
-from quantcal_worker.dataset.tokens import token_digest
-from quantcal_worker.digests import digest
-from quantcal_worker.engine import preflight
-from quantcal_worker.planning.identity import hash_source, model_identity, sign, weights_digest
-from quantcal_worker.planning.mtp import calibrates_mtp
-from quantcal_worker.planning.plan import Coverage, Device, EngineSettings, Plan, request_digest
-from quantcal_worker.planning.units import cut_into_units, with_moments
-from quantcal_worker.source.model import SourceModel
+from dataclasses import dataclass
+from functools import cached_property
+
+from quantcal_api.outcome import Cause
+from quantcal_api.spec import KvQuantization, Quantization, Spec
+from quantcal_worker.common import progress
+from quantcal_worker.common.digests import digest
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.versions import version
+from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.engine import environment, preflight
+from quantcal_worker.engine.cuda_toolkit import check_toolkit
+from quantcal_worker.engine.devices import resolve_device
+from quantcal_worker.model.identity import hash_source, model_identity, weights_digest
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.plan.types import (
+    CollectedStats,
+    Device,
+    EngineSettings,
+    OutputKind,
+    Plan,
+    SideFiles,
+    request_digest,
+)
+from quantcal_worker.planning import legacy_outputs, memory
+from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
+from quantcal_worker.planning.model_checks import check_model
+from quantcal_worker.planning.reuse import Reuse
+from quantcal_worker.planning.rows import Rows, choose_rows
+from quantcal_worker.planning.side_files import choose_side_files
+from quantcal_worker.planning.units import plan_units
+from quantcal_worker.planning.verification import plan_verification
+from quantcal_worker.quantization.build import build_plan
+from quantcal_worker.quantization.layout import Layout
+from quantcal_worker.quantization.notes import on_planned_statistics, on_stored_statistics
+from quantcal_worker.quantization.plan import QuantizationPlan
+from quantcal_worker.statistics import file_names
+from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.storage import Folder
-from quantcal_worker.versions import version
+from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.output_dir import OutputLock
+from quantcal_worker.workspace.workspace import Workspace
 
 
-def start_plan(
-    spec: Spec, source: SourceModel, coverage: Coverage, blueprint: Blueprint | None
-) -> Plan:
-    """A plan that has no work yet, and that `identify` has yet to name."""
-    return Plan(
-        fingerprint="",
+@dataclass(frozen=True)
+class PlannedJob(JobContext):
+    """The context of a job that has just been planned, with what `prepare` has yet to store."""
+
+    source: SourceModel
+    rows: Rows
+    planned_layout: Layout | None
+    """The checkpoint's layout, or None if the job only calibrates."""
+    is_measured: bool = False
+    """Whether every result that verification would start an engine for is stored already."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        assert self.planned_layout, "only a job with `quantization` has a layout"
+        return self.planned_layout
+
+    @property
+    def samples(self) -> list[TokenIds]:
+        return self.rows.calibration.ids if self.rows.calibration else []
+
+    @property
+    def held_out(self) -> list[TokenIds]:
+        return self.rows.held_out.samples if self.rows.held_out else []
+
+    @property
+    def dataset_files(self) -> dict[str, int]:
+        """The number of calibration samples that came from each file."""
+        return self.rows.calibration.files if self.rows.calibration else {}
+
+    @cached_property
+    def locks(self) -> dict[OutputKind, OutputLock]:
+        """The lock that the job needs on each directory that it writes."""
+        return {
+            kind: self.workspace.new_lock(
+                self.plan, kind, self.layout.files if kind == "model" else list(file_names.ALL)
+            )
+            for kind in self.workspace.outputs
+        }
+
+
+def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
+    """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine."""
+    source, workspace = SourceModel(spec.model, spec.storage), Workspace(spec)
+    workspace.check_folders(source)
+    reuse = Reuse.open(spec, source, workspace.reused) if workspace.reused else None
+    device = _set_up_device(spec, source, engines_are_local=engines_are_local)
+    check_model(spec, source, device)
+
+    collected = reuse.collected if reuse else _stats_to_collect(spec, source)
+    side_files, layout = SideFiles(), None
+    if spec.quantization:
+        side_files = choose_side_files(spec, source)
+        quantization = _plan_quantization(spec, spec.quantization, source, collected)
+        layout = Layout(quantization, source, side_files.copied)
+    rows = reuse.choose_rows() if reuse else choose_rows(spec, source)
+    verification = plan_verification(spec, layout, device, rows.held_out)
+    samples = rows.calibration
+    engine = _engine_settings(spec, layout, collected, device) if samples else None
+    if reuse and layout:
+        reuse.check_covers(layout.plan)
+    plan = Plan(
         request=request_digest(spec),
         commit=source.origin.commit,
-        model_identity="",
-        model_signature=None if spec.engine.dummy_weights else sign(source),
+        model_signature=None if spec.engine.dummy_weights else source.signature,
         model_bytes=source.size_bytes,
-        needed_sites=blueprint.needed_sites if blueprint else [],
-        coverage=coverage,
-        min_capability=blueprint.min_capability if blueprint else None,
-    )
-
-
-def identify(
-    plan: Plan, spec: Spec, source: SourceModel, blueprint: Blueprint | None, memo: Folder
-) -> Plan:
-    """Names the plan by the content of the model, whose known hashes `memo` may hold."""
-    side_files = blueprint.side_files.copied if blueprint else []
-    hashes = hash_source(spec, source, side_files, memo)
-    identity = model_identity(spec, source, hashes)
-    plan = plan.changed(
-        fingerprint=plan.fingerprint_for(identity),
-        model_identity=identity,
-        model_weights=weights_digest(source, hashes),
-        source_files=hashes,
-    )
-    if not spec.quantization:
-        return plan
-    copied = {name: hashes[name].sha256 for name in side_files}
-    return plan.changed(
-        recipe=digest(spec.calibration, spec.quantization.changed(parallelism=1), copied)
-    )
-
-
-def with_units(plan: Plan, spec: Spec, device: Device, samples: Samples) -> Plan:
-    engine = _engine_settings(spec, plan.coverage, device)
-    lengths = [len(sample) for sample in samples.ids]
-    searched = _searched_samples(spec.calibration.kv_cache, len(lengths))
-    units = cut_into_units(lengths, engine.max_batched_tokens, searched)
-    if engine.observe_channels:
-        units = with_moments(units)
-    if (replicas := spec.parallelism.data_parallel) > len(units):
-        progress.warn(
-            f"dataParallel is {replicas}, but the samples make only "
-            f"{progress.counted(len(units), 'unit')} of work: the other replicas would stay idle"
-        )
-
-    return plan.changed(
+        side_files=side_files,
         engine_settings=engine,
-        units=units,
-        tokens=token_digest(samples.ids),
-        skipped_rows=len(samples.skipped),
+        units=plan_units(spec, engine, samples.ids) if engine and samples else [],
+        tokens=token_digest(samples.ids) if samples else "",
+        row_digests=rows.digests,
+        skipped_rows=len(samples.skipped) if samples else 0,
+        needed_sites=layout.plan.needed_sites if layout else [],
+        coverage=collected,
+        reused=reuse.digest if reuse else None,
+        verification=verification,
+        min_capability=layout.plan.min_capability if layout else None,
+        notes=samples.notes if samples else [],
+        fingerprint="",
+        model_identity="",
     )
+    if layout:
+        plan = _with_checkpoint_notes(plan, layout, workspace.reused)
+    memory.check_fits(spec, plan, source, layout, on_this_cpu=engines_are_local and device == "cpu")
+
+    # Hashing may read the whole model, so every refusal that can do without it comes first.
+    plan = _with_digests(plan, spec, source, layout, workspace)
+    if reuse:
+        reuse.check_weights(plan)
+    plan = legacy_outputs.recognize(plan, spec, source, workspace)
+    return PlannedJob(spec, plan, workspace, source, rows, layout)
 
 
-def planned_coverage(spec: Spec, source: SourceModel) -> Coverage:
-    return Coverage(spec.calibration.kv_cache.granularity, calibrates_mtp(spec, source))
+def _set_up_device(spec: Spec, source: SourceModel, *, engines_are_local: bool) -> Device:
+    """Resolves the device, and configures vLLM for it before any check imports vLLM."""
+    device = resolve_device(spec.engine.device)
+    if not spec.calibration.from_ or spec.verifies:
+        environment.configure(device)
+        if engines_are_local and device == "cuda":
+            check_toolkit(source.config)
+    return device
 
 
-def resolve_dtype(spec: Spec, device: Device) -> str:
-    # Few CPUs have fast 16-bit arithmetic.
-    return "float32" if spec.engine.dtype == "auto" and device == "cpu" else spec.engine.dtype
+def _stats_to_collect(spec: Spec, source: SourceModel) -> CollectedStats:
+    return CollectedStats(spec.calibration.kv_cache.granularity, calibrates_mtp(spec, source))
 
 
-def _searched_samples(kv_cache: KvCalibration, available: int) -> int:
-    return (kv_cache.search.samples or available) if kv_cache.search else 0
+def _plan_quantization(
+    spec: Spec, quantization: Quantization, source: SourceModel, collected: CollectedStats
+) -> QuantizationPlan:
+    if spec.engine.dummy_weights:
+        raise StageError(
+            Cause.INVALID_SPEC,
+            "the statistics of engine.dummyWeights would give a checkpoint wrong scales: "
+            "remove `quantization` for a dry run",
+        )
+    if quantization.kv_cache:
+        origin = spec.calibration.from_ or "this calibration"
+        _check_kv_scales(quantization.kv_cache, collected, origin)
+    plan = build_plan(quantization, source, collected)
+    for warning in plan.warnings:
+        progress.warn(warning)
+    return plan
 
 
-def _engine_settings(spec: Spec, coverage: Coverage, device: Device) -> EngineSettings:
-    engine = spec.engine
+def _check_kv_scales(asked: KvQuantization, collected: CollectedStats, origin: str) -> None:
+    sides = {"k": (asked.k, asked.k_granularity), "v": (asked.v, asked.v_granularity)}
+    for side, (scaling, granularity) in sides.items():
+        if scaling == "static" and collected.kv_granularity == "none":
+            raise StageError(
+                Cause.INVALID_SPEC,
+                f"quantization.kvCache needs {side}_cache ranges, and {origin} has none: remove "
+                "it, or calibrate with a calibration.kvCache.granularity other than none",
+            )
+        if (scaling, granularity, collected.kv_granularity) == ("static", "per-head", "per-tensor"):
+            raise StageError(
+                Cause.INVALID_SPEC,
+                f"quantization.kvCache.{side}Granularity is per-head, but {origin} has per-tensor "
+                "ranges: remove it, or calibrate with calibration.kvCache.granularity: per-head",
+            )
+
+
+def _engine_settings(
+    spec: Spec, layout: Layout | None, collected: CollectedStats, device: Device
+) -> EngineSettings:
     return EngineSettings(
         version=version("vllm"),
         device=device,
         dtype=resolve_dtype(spec, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
-        max_batched_tokens=engine.max_batched_tokens,
-        dummy_weights=engine.dummy_weights,
-        observe_kv=coverage.kv_granularity != "none",
+        max_batched_tokens=spec.engine.max_batched_tokens,
+        dummy_weights=spec.engine.dummy_weights,
+        observe_kv=collected.kv_granularity != "none",
         observe_channels=spec.calibration.collect == "all"
-        or bool(spec.quantization and refinements_of(spec.quantization)),
-        mtp=coverage.mtp,
-        args=preflight.checked_arguments(engine.args, "engine.args"),
+        or bool(layout and layout.plan.techniques),
+        mtp=collected.mtp,
+        args=preflight.checked_arguments(spec.engine.args, "engine.args"),
+    )
+
+
+def notes_on_statistics(layout: Layout, plan: Plan, reused: Folder | None) -> list[str]:
+    """Returns a note for each algorithm that the statistics are too thin for."""
+    if not layout.plan.techniques:
+        return []
+    if reused:
+        return list(on_stored_statistics(layout.plan, ChannelFile(reused)))
+    return list(on_planned_statistics(layout.plan, plan, layout.weights.tensors))
+
+
+def _with_checkpoint_notes(plan: Plan, layout: Layout, reused: Folder | None) -> Plan:
+    notes = notes_on_statistics(layout, plan, reused)
+    if plan.verification and plan.verification.emulated:
+        notes.append(f"the checkpoint is emulated, and not served: {plan.verification.emulated}")
+    for note in notes:
+        progress.warn(note)
+    return plan.replace(notes=[*plan.notes, *notes])
+
+
+def _with_digests(
+    plan: Plan, spec: Spec, source: SourceModel, layout: Layout | None, workspace: Workspace
+) -> Plan:
+    """Hashes the model's files, and gives the plan its fingerprint and its recipe."""
+    hashes = hash_source(spec, source, plan.side_files.copied, workspace.source_hashes)
+    identity, recipe = model_identity(spec, source, hashes), ""
+    if spec.quantization and layout:
+        recipe = digest(
+            spec.calibration,
+            spec.quantization.replace(parallelism=1),
+            {name: hashes[name].sha256 for name in plan.side_files.copied},
+            # Like any default, a first version is left out, so that stored recipes stay valid.
+            *(each for each in sorted(layout.plan.algorithm_versions.items()) if each[1] > 1),
+        )
+    return plan.replace(
+        fingerprint=plan.fingerprint_for(identity),
+        recipe=recipe,
+        model_identity=identity,
+        model_weights=weights_digest(source, hashes),
+        source_files=hashes,
     )

@@ -1,18 +1,19 @@
-"""Checks and plans a job that takes its statistics from `calibration.from`."""
+"""Checks that the statistics in `calibration.from` suit the job that reuses them."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
 from quantcal_api.outcome import Cause
+from quantcal_api.schemes import PRESETS
 from quantcal_api.spec import Calibration, Quantization, Spec
-from quantcal_worker import progress
-from quantcal_worker.checkpoint.methods import refinements_of
-from quantcal_worker.errors import StageError, some
-from quantcal_worker.planning.fit import misfit
-from quantcal_worker.planning.identity import sign
-from quantcal_worker.planning.limits import check_source_type
-from quantcal_worker.planning.plan import Coverage, Plan
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common import progress
+from quantcal_worker.common.errors import StageError, and_more
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.plan.types import CollectedStats, Plan
+from quantcal_worker.planning.model_checks import check_source_type
+from quantcal_worker.planning.rows import Rows, choose_rows
+from quantcal_worker.planning.stats_match import find_mismatch
+from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges, folder_digest
 from quantcal_worker.storage import Folder
@@ -28,34 +29,23 @@ class Reuse:
 
     @classmethod
     def open(cls, spec: Spec, source: SourceModel, folder: Folder) -> Self:
-        """Refuses statistics that are not this model's."""
+        """Reads the statistics, and refuses them if they are not this model's."""
         check_source_type(source.config, source.uri, device=None)
         # The digest comes first, so that a change at any later time is noticed.
         reuse = cls(spec, source, folder, folder_digest(folder), Ranges.load(folder))
         reuse._check_model()
         if spec.calibration.mtp == "enabled" and not reuse.ranges.has_draft:
             raise reuse._refusal("has no statistics of an MTP layer: remove calibration.mtp")
-        for note in reuse.ranges.notes:
-            progress.warn(note)
-        width = (
-            reuse.ranges.manifest.engine.get("tensorParallel", 1) if reuse.ranges.manifest else 1
-        )
-        if spec.verifies and width > spec.parallelism.tensor_parallel:
-            progress.warn(
-                f"the source was calibrated at TP={width}. If it needs that many GPUs, set "
-                "parallelism.tensorParallel, at which verification loads it"
-            )
-        if unused := _unused_settings(spec):
-            progress.warn(f"calibration.from calibrates nothing, so it ignores {', '.join(unused)}")
+        reuse._warn()
         return reuse
 
     @property
-    def coverage(self) -> Coverage:
-        stored = self.ranges.coverage
+    def collected(self) -> CollectedStats:
+        stored = self.ranges.collected
         return replace(stored, mtp=stored.mtp and self.spec.calibration.mtp != "disabled")
 
     def check_weights(self, plan: Plan) -> None:
-        """The signature samples the weights. This compares all of them, once they are hashed."""
+        """Compares the hashes of all the weights, of which the signature has only samples."""
         manifest = self.ranges.manifest
         if manifest and manifest.model_weights not in (None, plan.model_weights):
             raise self._refusal(
@@ -63,17 +53,36 @@ class Reuse:
                 "differ"
             )
 
-    def add_to(self, plan: Plan, quantization: Quantization) -> Plan:
+    def choose_rows(self) -> Rows:
+        """Chooses held-out rows that the earlier job did not calibrate on."""
+        if manifest := self.ranges.manifest:
+            return choose_rows(self.spec, self.source, manifest.samples, manifest.row_digests)
+        return choose_rows(self.spec, self.source)
+
+    def check_covers(self, plan: QuantizationPlan) -> None:
         """Refuses statistics that lack what the checkpoint needs."""
-        needed_sites = plan.needed_sites
-        if missing := [site for site in needed_sites if site not in self.ranges.peaks]:
+        quantization, needed_sites = self.spec.quantization, plan.needed_sites
+        assert quantization
+        if missing := [site for site in needed_sites if site not in self.ranges.amax]:
             raise self._refusal(
-                f"has no range for {some(missing)}, which {quantization.scheme} needs: "
+                f"has no range for {and_more(missing)}, which {quantization.scheme} needs: "
                 "calibrate again, or add the module to quantization.ignore"
             )
-        if refinements_of(quantization):
+        if plan.techniques:
             self._check_channels(quantization, needed_sites)
-        return plan.changed(reused=self.digest)
+
+    def _warn(self) -> None:
+        spec, manifest = self.spec, self.ranges.manifest
+        for note in self.ranges.notes:
+            progress.warn(note)
+        width = manifest.engine.get("tensorParallel", 1) if manifest else 1
+        if spec.verifies and width > spec.parallelism.tensor_parallel:
+            progress.warn(
+                f"the source was calibrated at TP={width}. If it needs that many GPUs, set "
+                "parallelism.tensorParallel, at which verification loads it"
+            )
+        if unused := _unused_settings(spec):
+            progress.warn(f"calibration.from calibrates nothing, so it ignores {', '.join(unused)}")
 
     def _check_model(self) -> None:
         manifest = self.ranges.manifest
@@ -81,9 +90,9 @@ class Reuse:
             raise self._refusal("was calibrated with engine.dummyWeights, so its scales are wrong")
         signature = manifest and manifest.model_signature
         if signature:
-            problem = signature.difference(sign(self.source))
+            problem = signature.difference(self.source.signature)
         else:
-            problem = misfit(self.ranges.peaks, self.source)
+            problem = find_mismatch(self.ranges.amax, self.source)
         if problem:
             raise self._refusal(
                 f"holds the statistics of another model than {self.source.uri}: {problem}"
@@ -96,17 +105,17 @@ class Reuse:
 
     def _check_channels(self, quantization: Quantization, needed_sites: list[str]) -> None:
         channels = ChannelFile(self.folder) if self.ranges.manifest else ()
-        if any(site in channels for site in self.ranges.peaks):
+        if any(site in channels for site in self.ranges.amax):
             inputs = (site for site in needed_sites if not site.endswith("_cache"))
             if not (missing := [site for site in inputs if site not in channels]):
                 return
-            lack = f"has no channel statistics of {missing[0]}"
+            problem = f"has no channel statistics of {missing[0]}"
         else:
-            lack = "has no channel statistics"
-        if quantization.scheme.startswith("fp8"):
-            return
+            problem = "has no channel statistics"
+        if PRESETS[quantization.scheme].scheme.weights.dtype.is_float:
+            return  # Floats lose little by being rounded to the nearest.
         raise self._refusal(
-            f"{lack}, which {quantization.scheme} needs: calibrate with `calibration.collect: "
+            f"{problem}, which {quantization.scheme} needs: calibrate with `calibration.collect: "
             "all`, or set quantization.smoothing, clipping and errorFeedback to false"
         )
 

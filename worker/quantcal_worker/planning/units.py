@@ -1,23 +1,39 @@
-"""Cuts the samples into batches and units. DP plays no part, so it cannot change a result."""
+"""Cuts the samples into batches and units, in the same way for any data-parallel size."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
-from quantcal_worker.packing import pack
-from quantcal_worker.planning.plan import Unit
+from quantcal_api.spec import Spec
+from quantcal_worker.common import progress
+from quantcal_worker.common.packing import pack
+from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.plan.types import EngineSettings, Unit
 
 BATCHES_PER_UNIT = 4
-"""Enough that reading a unit's result is cheap beside running it; few enough to lose."""
+"""A unit is long enough that storing its result is cheap, and short enough to run again."""
 
 MAX_BATCH_SAMPLES = 256
 
 MOMENT_TOKENS = 2**17
-"""Ample for blocks of 128 channels. Each unit that has them stores about 0.1% of a dense model."""
+"""This many tokens are ample for the products within blocks of 128 channels."""
 MOMENT_UNITS = 16
+"""The most units that keep those products. Each stores about 0.1% of a dense model's size."""
+
+
+def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[TokenIds]) -> list[Unit]:
+    search = spec.calibration.kv_cache.search
+    searched = (search.samples or len(samples)) if search else 0
+    units = cut_into_units(list(map(len, samples)), engine.max_batched_tokens, searched)
+    if (replicas := spec.parallelism.data_parallel) > len(units):
+        progress.warn(
+            f"dataParallel is {replicas}, but the samples make only "
+            f"{progress.counted(len(units), 'unit')} of work: the other replicas would stay idle"
+        )
+    return with_moments(units) if engine.observe_channels else units
 
 
 def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> list[Unit]:
-    """The first `searched` samples get units of their own, which alone keep histograms.
+    """Cuts the samples in order. Only the units of the first `searched` ones keep histograms.
 
     A sample longer than `batch_tokens` is a batch of its own, which the engine runs in chunks.
     """
@@ -45,16 +61,17 @@ def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> 
 
 
 def with_moments(units: Sequence[Unit]) -> list[Unit]:
+    """Marks the first units as those that collect the products of input channels."""
     before = accumulate((unit.tokens for unit in units), initial=0)
     return [
-        unit.changed(moments=tokens < MOMENT_TOKENS and unit.index < MOMENT_UNITS)
+        unit.replace(moments=tokens < MOMENT_TOKENS and unit.index < MOMENT_UNITS)
         for unit, tokens in zip(units, before, strict=False)
     ]
 
 
 def _short_units(batches: int) -> int:
-    """How many of the last batches are a unit each, so that the ranks end together.
+    """Returns how many of the last batches are a unit each, so that the ranks end together.
 
-    Three for each of 16 ranks. A job too small for that many ranks keeps most of its units long.
+    That is at most three for each of 16 ranks. A smaller job keeps most of its units long.
     """
     return min(48, max(batches // 5, batches - 32))

@@ -1,26 +1,31 @@
-"""Checks and plans a checkpoint's verification, so that it cannot fail for want of either."""
+"""Plans a checkpoint's verification, and refuses settings with which it could not run."""
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_worker.checkpoint.blueprint import Blueprint
+from quantcal_worker.common import progress
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.versions import version
 from quantcal_worker.dataset.tokens import token_digest
 from quantcal_worker.engine.preflight import checked_arguments
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning.held_out import HeldOutRows
-from quantcal_worker.planning.limits import resolve_max_length, split_problem
-from quantcal_worker.planning.mtp import calibrates_mtp
-from quantcal_worker.planning.plan import Baseline, Device, VerificationPlan
-from quantcal_worker.planning.planner import resolve_dtype
-from quantcal_worker.verification.emulation import why_emulated
-from quantcal_worker.versions import version
+from quantcal_worker.model.names import experts_of
+from quantcal_worker.model.tensor_parallel import split_problem
+from quantcal_worker.plan.types import Baseline, Device, VerificationPlan
+from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype, resolve_max_length
+from quantcal_worker.planning.rows import HeldOutRows
+from quantcal_worker.quantization.layout import Layout
 
 _UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but it is not served"
 
 
 def plan_verification(
-    spec: Spec, blueprint: Blueprint, device: Device, rows: HeldOutRows
-) -> VerificationPlan:
-    source = blueprint.source
+    spec: Spec, layout: Layout | None, device: Device, rows: HeldOutRows | None
+) -> VerificationPlan | None:
+    """Returns None for a job that verifies no checkpoint."""
+    if not (layout and rows):
+        if spec.verification.max_kl is not None:
+            progress.warn("verification.maxKl has no effect: this job verifies no checkpoint")
+        return None
+    source = layout.source
     if serving := spec.verification.serving:
         field = "verification.serving: inputLength + outputLength ="
         resolve_max_length(source.config, serving.input_length + serving.output_length, field)
@@ -42,28 +47,41 @@ def plan_verification(
             f"{sum(starts):,} of the gate's {sum(baseline.lengths):,} tokens are not judged, since "
             "other rows start with them too, as with a system prompt"
         )
-    if blueprint.quantizes_draft and not baseline.draft:
+    if layout.plan.quantizes(source.config.draft_prefixes()) and not baseline.draft:
         notes.append(_UNMEASURED_DRAFT)
+    for note in notes:
+        progress.warn(note)
     return VerificationPlan(
         baseline=baseline,
-        tensor_parallel=serving_size(spec, blueprint),
+        tensor_parallel=serving_size(spec, layout),
         args=checked_arguments(spec.verification.args, "verification.args"),
-        emulated=why_emulated(blueprint, device),
+        emulated=why_emulated(layout, device),
         shared_starts=starts,
         notes=notes,
     )
 
 
-def serving_size(spec: Spec, blueprint: Blueprint) -> int:
-    working = blueprint.tensor_parallel_sizes
+def serving_size(spec: Spec, layout: Layout) -> int:
+    """Returns the tensor-parallel size at which verification serves the checkpoint."""
+    working = layout.plan.tensor_parallel_sizes
     if (asked := spec.verification.tensor_parallel) is None:
         return max(size for size in working if size <= spec.parallelism.tensor_parallel)
     if asked not in working:
-        plain = split_problem(blueprint.source.config.unquantized(), asked)
-        why = blueprint.obstacles.get(asked) or f"it {plain or 'is too large'}"
+        plain = split_problem(layout.source.config.unquantized(), asked)
+        why = layout.plan.tp_obstacles.get(asked) or f"it {plain or 'is too large'}"
         raise StageError(
             Cause.INVALID_PARALLELISM,
             f"verification.tensorParallel {asked} cannot serve the checkpoint: {why}. "
             f"These can: {', '.join(map(str, working))}",
         )
     return asked
+
+
+def why_emulated(layout: Layout, device: Device) -> str | None:
+    if unknown := layout.format.unknown_to_vllm(layout.plan):
+        return f"vLLM has no loader for {unknown}"
+    if device != "cpu":
+        return None
+    if any(map(experts_of, layout.plan.modules)):
+        return "vLLM has no kernel for quantized experts on this CPU"
+    return None

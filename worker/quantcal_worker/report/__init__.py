@@ -1,1 +1,4 @@
-"""report.json and report.html: `contents` is what both hold, and `page` draws it."""
+"""Writes report.json and report.html from stored results.
+
+Start with `contents`, which has the report's fields, and `assemble`, which fills them.
+"""

@@ -1,29 +1,32 @@
-"""Gathers a job's report. The job's last stage does this."""
+"""Fills a job's report from its stored results. The job's last stage does this."""
 
 from collections.abc import Sequence
 
 from quantcal_api import locations
-from quantcal_api.spec import Spec
-from quantcal_api.status import Stage
-from quantcal_worker.checkpoint.notes import missing_channels, notes_on
-from quantcal_worker.checkpoint.publishing import ModelFolder
-from quantcal_worker.output.usage import Stint
-from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.plan import Plan
-from quantcal_worker.report import advice
+from quantcal_api.stages import Stage
+from quantcal_worker.checkpoint.model_folder import ModelFolder
+from quantcal_worker.common.versions import version
+from quantcal_worker.metrics.predictions import SAMPLED, TOP_K
+from quantcal_worker.model.config import CONFIG
+from quantcal_worker.quantization.notes import on_missing_channels
 from quantcal_worker.report.calibration import read_figures
-from quantcal_worker.report.contents import Advice, Checkpoint, Method, Report, StageUsage
-from quantcal_worker.source.config import CONFIG
+from quantcal_worker.report.contents import Advice, Checkpoint, Methodology, Report, StageUsage
+from quantcal_worker.report.serve_command import serve_command
 from quantcal_worker.statistics.channel_file import ChannelFile
-from quantcal_worker.verification import gate
-from quantcal_worker.verification.findings import Findings
-from quantcal_worker.verification.predictions import SAMPLED, TOP_K
-from quantcal_worker.versions import version
+from quantcal_worker.verification.eval_run import EvalRun
+from quantcal_worker.verification.evaluations.block_errors import BlockErrors
+from quantcal_worker.verification.evaluations.held_out import HeldOutAccuracy
+from quantcal_worker.verification.evaluations.loaded_scales import LoadedScales
+from quantcal_worker.verification.evaluations.serving_speed import ServingSpeed
+from quantcal_worker.verification.ignore_advice import IgnoreAdvice
+from quantcal_worker.verification.result import VerificationResult
+from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.usage import UsageRecord
 
 
-def assemble(spec: Spec, plan: Plan, model: ModelFolder | None = None) -> Report:
-    """The report of a job that succeeds and verifies nothing. Its URIs are the published ones."""
-    workspace = Workspace(spec)
+def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
+    """Returns the report of a job that verifies nothing, with the URIs of its published outputs."""
+    spec, plan, workspace = job.spec, job.plan, job.workspace
     statistics = workspace.statistics(plan)
     figures = read_figures(statistics, spec.calibration.kv_cache.search)
     report = Report(
@@ -31,101 +34,108 @@ def assemble(spec: Spec, plan: Plan, model: ModelFolder | None = None) -> Report
         source_bytes=plan.model_bytes,
         fingerprint=plan.fingerprint,
         versions={name: version(name) for name in ("quantcal", "vllm")},
-        stages=_by_stage(workspace.work(plan.fingerprint).usage.stints(plan.recipe)),
+        stages=_by_stage(job.work.usage.records(plan.recipe)),
         notes=plan.notes,
-        calibration=figures.changed(uri=locations.statistics_uri(spec).rstrip("/")),
+        calibration=figures.replace(uri=locations.statistics_uri(spec).rstrip("/")),
     )
     if not (model and spec.quantization):
         return report
-    blueprint, claim = model.blueprint, model.check_held()
+    layout, lock = model.layout, model.require_lock()
     checkpoint = Checkpoint(
-        uri=workspace.slots["model"].live.folder.uri,
+        uri=workspace.dirs["model"].live.folder.uri,
         scheme=spec.quantization.scheme,
         format=spec.quantization.format,
-        bytes=blueprint.size_bytes,
+        bytes=layout.size_bytes,
         published=True,
-        tensor_parallel=blueprint.obstacles,
+        tensor_parallel=layout.plan.tp_obstacles,
         left_out=[
-            name for name in blueprint.side_files.left_out if name not in claim.files + claim.extras
+            name for name in plan.side_files.left_out if name not in lock.files + lock.extras
         ],
     )
-    serve = advice.serve_command(spec, plan, blueprint)
-    notes = [*notes_on(blueprint), *plan.notes]
+    notes = [*layout.plan.notes, *plan.notes]
     if not plan.reused:
-        notes += missing_channels(blueprint, ChannelFile(statistics))
-    return report.changed(checkpoint=checkpoint, advice=Advice(serve=serve), notes=notes)
-
-
-def assemble_verified(spec: Spec, plan: Plan, model: ModelFolder, findings: Findings) -> Report:
-    report, planned, limits = assemble(spec, plan, model), plan.verification, spec.limits
-    assert planned
-    assert report.checkpoint
-    blueprint, notes = model.blueprint, [*planned.notes, *report.notes]
-    if findings.failures:
-        report = report.changed(
-            checkpoint=report.checkpoint.changed(
-                uri=model.folder.uri, published=model.is_published
-            ),
-            calibration=report.calibration.changed(uri=Workspace(spec).statistics(plan).uri),
-        )
-        if model.is_published:
-            notes.insert(
-                0, f"an earlier job published this checkpoint: deleting {CONFIG} withdraws it"
-            )
-        elif model.is_staged:
-            notes.insert(
-                0, f"{locations.model_uri(spec.output)} still holds the earlier checkpoint"
-            )
-    report = report.changed(
-        passed=not findings.failures,
-        served=False,
-        failures=findings.failures,
-        serving=findings.serving,
-        notes=notes,
+        notes += on_missing_channels(layout.plan, ChannelFile(statistics))
+    return report.replace(
+        checkpoint=checkpoint, advice=Advice(serve=serve_command(job)), notes=notes
     )
-    if (measured := findings.measurement) is None:
-        return report
-    notes += measured.notes
-    if measured.emulated != planned.emulated:
-        notes.append("vLLM could not serve it on the GPUs that it was verified on")
-    if spec.verification.serving and not findings.serving:
-        notes.append(f"it was not timed: {measured.emulated or 'it has failed'}")
-    method = Method(
-        rows=planned.baseline.rows,
-        samples=len(planned.baseline.lengths),
-        tokens=sum(planned.baseline.lengths),
+
+
+def assemble_verified(
+    job: JobContext, model: ModelFolder, result: VerificationResult, advice: IgnoreAdvice | None
+) -> Report:
+    assert job.plan.verification
+    report = assemble(job, model)
+    report = report.replace(
+        passed=not result.failures,
+        served=bool(result.run and not result.run.emulated),
+        failures=result.failures,
+        notes=[*job.plan.verification.notes, *report.notes, *result.notes],
+    )
+    if result.run:
+        report = _with_results(report, result, result.run)
+    if advice:
+        report = report.replace(
+            advice=report.advice.replace(ignore=advice.rules, ignored_share=advice.share),
+            notes=[*report.notes, *advice.notes],
+        )
+    return _as_rejected(report, job, model) if result.failures else report
+
+
+def _with_results(report: Report, result: VerificationResult, run: EvalRun) -> Report:
+    """Puts each evaluation's result in its field."""
+    scales, blocks = result.of(LoadedScales), result.of(BlockErrors)
+    accuracies = result.of(HeldOutAccuracy)
+    assert scales and blocks and accuracies  # noqa: PT018
+    return report.replace(
+        **dict(accuracies.by_predictor["model"] or {}) | {"served": report.served},
+        draft=accuracies.by_predictor.get("draft"),
+        method=_methodology(run, scales.count),
+        losses=blocks.shares,
+        serving=result.of(ServingSpeed),
+    )
+
+
+def _methodology(run: EvalRun, scales_read: int) -> Methodology:
+    baseline, limits = run.planned.baseline, run.job.spec.limits
+    return Methodology(
+        rows=baseline.rows,
+        samples=len(baseline.lengths),
+        tokens=sum(baseline.lengths),
         top_k=TOP_K,
         sampled=SAMPLED,
-        device=planned.baseline.device,
-        source_tensor_parallel=planned.baseline.tensor_parallel,
-        tensor_parallel=measured.tensor_parallel,
-        emulated=measured.emulated,
-        fp8_cache=bool(blueprint.kv_forms),
-        scales_read=measured.scales_read,
+        device=baseline.device,
+        source_tensor_parallel=baseline.tensor_parallel,
+        tensor_parallel=run.tensor_parallel,
+        emulated=run.emulated,
+        fp8_cache=bool(run.job.layout.plan.kv_cache),
+        scales_read=scales_read,
         max_kl=limits.max_kl,
         max_perplexity_increase=limits.max_perplexity_increase,
     )
-    report = report.changed(
-        **dict(measured.accuracy or {}) | {"served": not measured.emulated},
-        method=method,
-        draft=measured.draft,
-        losses=advice.block_losses(measured.block_errors),
-        notes=notes,
+
+
+def _as_rejected(report: Report, job: JobContext, model: ModelFolder) -> Report:
+    """Points the report at the files where they stay, since this job publishes nothing."""
+    assert report.checkpoint
+    notes = []
+    if model.is_published:
+        notes = [f"an earlier job published this checkpoint: deleting {CONFIG} withdraws it"]
+    elif model.is_staged:
+        notes = [f"{locations.model_uri(job.spec.output)} still holds the earlier checkpoint"]
+    return report.replace(
+        checkpoint=report.checkpoint.replace(uri=model.folder.uri, published=model.is_published),
+        calibration=report.calibration.replace(uri=job.workspace.statistics(job.plan).uri),
+        notes=[*notes, *report.notes],
     )
-    excess = gate.excess(measured.accuracy, limits) if measured.accuracy else 0
-    # No rule mends a scale that was not loaded.
-    if excess and not measured.failures:
-        return advice.with_ignore_rules(report, spec, plan, blueprint, excess)
-    return report
 
 
-def _by_stage(stints: Sequence[Stint]) -> list[StageUsage]:
+def _by_stage(records: Sequence[UsageRecord]) -> list[StageUsage]:
     return [
         StageUsage(
             stage=stage,
-            seconds=sum(stint.seconds for stint in own),
-            gpu_seconds=sum(stint.seconds * stint.gpus for stint in own),
+            seconds=sum(usage.seconds for usage in own),
+            gpu_seconds=sum(usage.seconds * usage.gpus for usage in own),
         )
         for stage in Stage
-        if (own := [stint for stint in stints if stint.stage is stage])
+        if (own := [usage for usage in records if usage.stage is stage])
     ]

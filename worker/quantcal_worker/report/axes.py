@@ -24,7 +24,7 @@ class Axis:
         return round(100 * (scale(inside) - scale(self.low)) / span, 2)
 
     def down(self, value: float) -> float:
-        """SVG counts from the top."""
+        """Returns the distance from the top, which is how SVG counts."""
         return round(100 - self.at(value), 2)
 
     @property
@@ -59,7 +59,7 @@ def doublings(values: Sequence[float]) -> Axis:
 
 
 def slots(labels: Sequence[str], most: int = _MOST_TICKS) -> Axis:
-    """Slot i is centred on the value i. It shows round numbers, once each, and a last word."""
+    """Centres label i on the value i. Only round numbers are shown, and a word in last place."""
     step, last = max(1, round(_round_step(len(set(labels)) / most))), len(labels) - 1
     rounded = {label for label in labels if label.isdecimal() and int(label) % step == 0}
     shown = sorted(map(labels.index, rounded))

@@ -1,35 +1,38 @@
-"""What the report shows of a calibration, read from a folder that we or AngelSlim wrote."""
+"""Sums up a calibration for the report, from a folder that quantcal or AngelSlim wrote."""
 
-import json
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 from pydantic import Field
 
 from quantcal_api.base import ApiModel
 from quantcal_api.spec import KvSearch
+from quantcal_worker.model.names import DRAFT, module_key, site_of, split_layer
 from quantcal_worker.report.kv_errors import KvErrors, kv_errors
-from quantcal_worker.statistics import codec, names
-from quantcal_worker.statistics.manifest import Manifest
+from quantcal_worker.statistics import file_names
+from quantcal_worker.statistics.channel_file import read_without_channels
 from quantcal_worker.statistics.observation import Kind, Statistics
+from quantcal_worker.statistics.ranges import read_amax, read_manifest, read_multipliers
 from quantcal_worker.storage import Folder
 
 # A new token exceeds the range of n others about once in n + 1 times.
 FEW_TOKENS = 100
 
-_IN_LAYER = re.compile(r"(.*?\.(\d+))\.(.+)")
+_SITE_PREFIXES = {
+    file_names.ACTIVATIONS: "",
+    file_names.EXPERTS: "",
+    file_names.DRAFT_ACTIVATIONS: DRAFT,
+    file_names.DRAFT_EXPERTS: DRAFT,
+}
 
 
 class Layer(ApiModel):
     name: str
-    """Such as model.layers.3."""
+    """A name such as model.layers.3."""
     number: int
     draft: bool
-    """Whether it is an MTP layer."""
+    """Whether the layer is an MTP layer."""
     peaks: dict[str, float]
     """The largest magnitude of each module's input, and of K and V, by the name in the layer."""
     expert_tokens: list[int] = Field(default_factory=list)
@@ -39,43 +42,38 @@ class Layer(ApiModel):
 class Starved(ApiModel):
     fewer_than: int = FEW_TOKENS
     unrouted: int
-    """The experts that no token reached."""
+    """The number of experts that no token reached."""
     scarce: int
-    """The experts that some reached, but fewer than `fewer_than`."""
+    """The number of experts that got some tokens, but fewer than `fewer_than`."""
 
 
 class CalibrationFigures(ApiModel):
     uri: str
     samples: int | None = None
-    """None if AngelSlim wrote the folder, as is `tokens`."""
+    """The number of samples. This and `tokens` are None if AngelSlim wrote the folder."""
     tokens: int | None = None
     layers: list[Layer] = Field(default_factory=list)
-    """In the model's order, with the MTP layers last."""
+    """The layers in the model's order, with the MTP layers last."""
     starved: Starved | None = None
     kv: KvErrors | None = None
 
 
 def read_figures(folder: Folder, search: KvSearch | None) -> CalibrationFigures:
-    """Unlike `Ranges.load`, this checks no hash, which would read gigabytes of channels."""
-    present: Collection[str] = folder.files()
-    manifest, statistics = None, Statistics()
-    if names.MANIFEST in present:
-        manifest = Manifest.model_validate_json(folder.read(names.MANIFEST))
-        present = manifest.files
-    if manifest and names.STATISTICS in present:
-        statistics = codec.decode_without_channels(partial(folder.read_range, names.STATISTICS))
-
-    def read(file: str) -> dict[str, Any]:
-        return json.loads(folder.read(file)) if file in present else {}
-
-    main = read(names.ACTIVATIONS) | read(names.EXPERTS)
-    draft = read(names.DRAFT_ACTIVATIONS) | read(names.DRAFT_EXPERTS)
-    ranges = main | {names.DRAFT + key: seen for key, seen in draft.items()}
-    layers = _layers(dict(_peaks(ranges, ours=manifest is not None)), statistics)
-    per_head = any(isinstance(seen["max"], list) for seen in main.values())
-    chosen = read(names.MULTIPLIERS_PER_HEAD) or {
-        site: [multiplier] for site, multiplier in read(names.MULTIPLIERS).items()
+    """Reads neither the channel statistics nor any hash, since those may take gigabytes."""
+    manifest, statistics = read_manifest(folder), Statistics()
+    present: Collection[str] = manifest.files if manifest else folder.files()
+    if manifest and file_names.STATISTICS in present:
+        statistics = read_without_channels(folder)
+    amax = {
+        prefix + site: seen
+        for file, prefix in _SITE_PREFIXES.items()
+        if file in present
+        for site, seen in read_amax(folder, file, manifest).items()
+        if seen is not None
     }
+    layers = _layers({site: float(np.max(seen)) for site, seen in amax.items()}, statistics)
+    per_head = any(isinstance(seen, list) for seen in amax.values())
+    chosen = read_multipliers(folder, present)
     return CalibrationFigures(
         uri=folder.uri,
         samples=manifest.samples if manifest else None,
@@ -84,15 +82,6 @@ def read_figures(folder: Folder, search: KvSearch | None) -> CalibrationFigures:
         starved=_starved([count for layer in layers for count in layer.expert_tokens]),
         kv=kv_errors(statistics, search or KvSearch(), chosen, per_head=per_head),
     )
-
-
-def _peaks(ranges: dict[str, Any], *, ours: bool) -> Iterator[tuple[str, float]]:
-    for site, seen in ranges.items():
-        ends = np.abs(np.array([seen["min"], seen["max"]], float))
-        # For a site that saw no token, AngelSlim writes infinities, or 1 for both ends.
-        placeholder = not ours and seen["min"] == seen["max"] and (ends == 1).all()
-        if not placeholder and len(finite := ends[np.isfinite(ends)]):
-            yield site, float(finite.max())
 
 
 def _layers(peaks: dict[str, float], statistics: Statistics) -> list[Layer]:
@@ -119,13 +108,11 @@ def _layers(peaks: dict[str, float], statistics: Statistics) -> list[Layer]:
 
 
 def _place(site: str) -> tuple[tuple[bool, int, str], str] | None:
-    """Its layer, as a key to sort by, and its module there. A layer's experts are one module."""
-    key = names.module_key(site)
-    if expert := names.split_expert(key):
-        key = expert[0]
-    if not (found := _IN_LAYER.fullmatch(key)):
+    """Returns the site's layer as a sort key, and its module there. All experts are one module."""
+    if (parts := split_layer(site_of(module_key(site)))) is None:
         return None
-    return (site.startswith(names.DRAFT), int(found[2]), found[1]), found[3]
+    layer, number, module = parts
+    return (site.startswith(DRAFT), number, layer), module
 
 
 def _starved(tokens: list[int]) -> Starved | None:

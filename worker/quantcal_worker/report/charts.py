@@ -1,21 +1,20 @@
-"""The pictures as plain values: where each mark lies, and what its tooltip says.
+"""Lays out the page's charts as plain values: where each mark lies, and what its tooltip says.
 
 No markup is made here. The templates draw these, and escape every name.
 """
 
-import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from quantcal_worker.checkpoint.modules import is_attention
-from quantcal_worker.report import axes, formats
+from quantcal_worker.model.names import is_attention, layer_number
+from quantcal_worker.report import axes, formatting
 from quantcal_worker.report.axes import Axis
 from quantcal_worker.report.calibration import Layer
-from quantcal_worker.report.contents import BlockLoss
 from quantcal_worker.report.kv_errors import KvCurve, KvErrors
+from quantcal_worker.verification.evaluations.block_errors import BlockError
 
 SHADES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 """Where the heat map's shade changes, in multiples of a layer's even share."""
@@ -53,7 +52,7 @@ class HeatMap:
     experts: int
     rows: list[HeatRow]
     starved: list[Mark]
-    """Those with the fewest tokens first."""
+    """The starved experts, those with the fewest tokens first."""
 
 
 @dataclass(frozen=True)
@@ -66,20 +65,20 @@ class KvPanel:
     middle: str
     marks: list[Mark]
     choices: list[Mark]
-    """A bar for each multiplier, as high as it was often chosen."""
+    """A bar for each multiplier, whose height shows how often the search chose it."""
     unsearched_error: float
     chosen_error: float | None
 
 
 @dataclass(frozen=True)
-class LossChart:
+class BlockChart:
     x: Axis
     y: Axis
     bars: list[Mark]
 
 
 def range_panels(layers: Sequence[Layer]) -> list[RangePanel]:
-    """One for each kind of module. They share their axes, so that they can be compared."""
+    """Returns a panel for each kind of module. All have the same axes, so that they compare."""
     modules = Counter(module for layer in layers for module in layer.peaks)
     if not modules:
         return []
@@ -92,7 +91,7 @@ def range_panels(layers: Sequence[Layer]) -> list[RangePanel]:
             (i, each, each.peaks[module]) for i, each in enumerate(layers) if module in each.peaks
         ]
         marks = [
-            Mark(x.at(i), y.down(peak), f"{_name(layer)}: {formats.number(peak)}", _kind(layer))
+            Mark(x.at(i), y.down(peak), f"{_name(layer)}: {formatting.number(peak)}", _kind(layer))
             for i, layer, peak in seen
         ]
         line = _points((mark.x, mark.y) for mark in marks if mark.kind != "draft")
@@ -138,20 +137,20 @@ def kv_panels(kv: KvErrors) -> list[KvPanel]:
     return [_kv_panel(kv, curves, x, y) for curves in sides.values() if curves]
 
 
-def loss_chart(losses: Sequence[BlockLoss]) -> LossChart:
-    numbers = [re.search(r"\.(\d+)\.", loss.name) for loss in losses]
-    x = axes.slots([found[1] if found else "" for found in numbers])
-    y = axes.linear(0, 100 * max(loss.share for loss in losses), "%")
+def block_chart(blocks: Sequence[BlockError]) -> BlockChart:
+    numbers = [layer_number(block.name) for block in blocks]
+    x = axes.slots(["" if number is None else str(number) for number in numbers])
+    y = axes.linear(0, 100 * max(block.share for block in blocks), "%")
     bars = [
         Mark(
             x.at(i),
-            y.down(100 * loss.share),
-            f"{loss.name}: {formats.percent(loss.share)}",
-            block_kind(loss.name),
+            y.down(100 * block.share),
+            f"{block.name}: {formatting.percent(block.share)}",
+            block_kind(block.name),
         )
-        for i, loss in enumerate(losses)
+        for i, block in enumerate(blocks)
     ]
-    return LossChart(x, y, bars)
+    return BlockChart(x, y, bars)
 
 
 def block_kind(name: str) -> str:
@@ -168,7 +167,7 @@ def _kv_panel(kv: KvErrors, curves: list[KvCurve], x: Axis, y: Axis) -> KvPanel:
         Mark(
             x.at(curve.chosen[0]),
             y.down(100 * error),
-            f"{curve.site}: {formats.percent(error)} at {curve.chosen[0]:.3g}",
+            f"{curve.site}: {formatting.percent(error)} at {curve.chosen[0]:.3g}",
         )
         for curve, error in searched
         # Heads choose apart, so their choices lie on no tensor's curve.

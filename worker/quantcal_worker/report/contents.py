@@ -1,4 +1,4 @@
-"""What a job's report holds. As JSON, this is report.json."""
+"""Defines the fields of a job's report. As JSON, `Report` is report.json."""
 
 from typing import Literal
 
@@ -6,15 +6,16 @@ from pydantic import Field
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Accuracy, Failure
-from quantcal_worker.planning.plan import RowOrigin
+from quantcal_worker.metrics.speed import ServingFigures
+from quantcal_worker.plan.types import RowOrigin
 from quantcal_worker.report.calibration import CalibrationFigures
-from quantcal_worker.verification.speed import ServingFigures
+from quantcal_worker.verification.evaluations.block_errors import BlockError
 
 
 class StageUsage(ApiModel):
     stage: str
     seconds: float
-    """Over all of its attempts and pods."""
+    """The sum over all of the stage's attempts and pods."""
     gpu_seconds: float
 
 
@@ -24,14 +25,14 @@ class Checkpoint(ApiModel):
     format: str
     bytes: int
     published: bool
-    """Whether it has its config.json."""
+    """Whether the checkpoint has its config.json."""
     tensor_parallel: dict[int, str | None]
     """For each size that suits the source, why it cannot serve the checkpoint, or None."""
     left_out: list[str] = Field(default_factory=list)
     """The source's files that no loader needs, and that output.copyFiles does not name."""
 
 
-class Method(ApiModel):
+class Methodology(ApiModel):
     """How the figures were measured, and what they were held to."""
 
     rows: RowOrigin
@@ -40,7 +41,7 @@ class Method(ApiModel):
     top_k: int
     """The KL is exact over this many of the source's likeliest tokens, and all others as one."""
     sampled: int
-    """What it is among those others is estimated from this many of them, at each position."""
+    """The KL among the other tokens is estimated from this many of them, at each position."""
     device: str
     source_tensor_parallel: int
     tensor_parallel: int
@@ -48,21 +49,14 @@ class Method(ApiModel):
     """Why vLLM could not load the checkpoint as it is, if it was emulated."""
     fp8_cache: bool
     scales_read: int
-    """The input and KV scales that were read back from the engine."""
+    """The number of input and KV scales that were read back from the engine."""
     max_kl: float | None
     max_perplexity_increase: float
 
 
-class BlockLoss(ApiModel):
-    name: str
-    """A layer's attention or MLP, such as model.layers.3.mlp."""
-    share: float
-    """Its part of all blocks' errors. Each is measured on the source's own input to it."""
-
-
 class Advice(ApiModel):
     ignore: list[str] = Field(default_factory=list)
-    """A whole new quantization.ignore: the job's own rules, and the blocks that lost most."""
+    """A whole new quantization.ignore: the job's own rules, and the worst blocks."""
     ignored_share: float = 0
     """The part of the error that those blocks cause."""
     serve: str | None = None
@@ -72,7 +66,7 @@ class Advice(ApiModel):
 class Report(ApiModel):
     format_version: Literal[1] = 1
     passed: bool | None = None
-    """None if nothing was verified: there is no checkpoint, or verification is off."""
+    """The verdict, or None if there is no checkpoint, or verification is off."""
     kl: float | None = None
     perplexity: float | None = None
     base_perplexity: float | None = None
@@ -87,14 +81,14 @@ class Report(ApiModel):
     fingerprint: str
     versions: dict[str, str]
     checkpoint: Checkpoint | None = None
-    method: Method | None = None
+    method: Methodology | None = None
     draft: Accuracy | None = None
-    """The same figures for the MTP layer."""
+    """The accuracy of the MTP layer."""
     serving: ServingFigures | None = None
     stages: list[StageUsage]
     advice: Advice = Advice()
-    losses: list[BlockLoss] = Field(default_factory=list)
-    """In the model's order."""
+    losses: list[BlockError] = Field(default_factory=list)
+    """Each block's share of the error, in the model's order."""
     calibration: CalibrationFigures
 
     @property

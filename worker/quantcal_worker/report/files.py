@@ -1,4 +1,4 @@
-"""report.json and report.html, at the root of a job's output."""
+"""Writes report.json and report.html at the root of a job's output, and reads the first back."""
 
 import json
 

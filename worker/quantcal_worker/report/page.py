@@ -1,10 +1,11 @@
-"""The report as one HTML file, with no script and nothing to fetch. `charts` places the marks."""
+"""Renders the report as one HTML file, with no script and nothing to fetch."""
 
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from quantcal_worker.report import charts, formats
+from quantcal_worker.common.sizes import format_size
+from quantcal_worker.report import charts, formatting
 from quantcal_worker.report.contents import Report
 
 
@@ -22,12 +23,13 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "number": formats.number,
-        "grouped": formats.count,
-        "percent": formats.percent,
-        "change": formats.change,
-        "size": formats.size,
-        "seconds": formats.seconds,
-        "ignore_snippet": formats.ignore_snippet,
+        "number": formatting.number,
+        "grouped": formatting.count,
+        "percent": formatting.percent,
+        "change": formatting.change,
+        "row_origin": formatting.ROW_ORIGINS.__getitem__,
+        "size": format_size,
+        "seconds": formatting.seconds,
+        "ignore_snippet": formatting.ignore_snippet,
     }
     return environment

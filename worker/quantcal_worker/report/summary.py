@@ -1,23 +1,13 @@
-"""The report in a few lines, for a terminal."""
+"""Sums up the report in a few lines, for a terminal."""
 
 import json
 from collections.abc import Iterator
 
-from quantcal_worker.masking import printable
-from quantcal_worker.planning.plan import RowOrigin
+from quantcal_worker.common.redact import printable
+from quantcal_worker.common.sizes import format_size
+from quantcal_worker.metrics.speed import Speed
 from quantcal_worker.report.contents import Report
-from quantcal_worker.report.formats import size
-from quantcal_worker.verification.speed import Speed
-
-_ROWS: dict[RowOrigin, str] = {
-    "own": "the rows of verification.dataset",
-    "unused": "rows of the dataset that calibration did not use",
-    "unused+built-in": "rows that calibration did not use and built-in, model-written text",
-    "built-in": "built-in, model-written text",
-    "held-back": "rows of the dataset that were held back from calibration",
-    "calibration": "calibration's own rows",
-    "random": "random tokens",
-}
+from quantcal_worker.report.formatting import ROW_ORIGINS
 
 
 def summarize(report: Report, page_uri: str) -> str:
@@ -35,14 +25,14 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
         )
         yield "Accuracy", f"{figures}, top-1 agreement {found.top1_agreement:.1%}"
         yield "Measured", f"on {method.tokens:,} tokens, {how}"
-        yield "Rows", _ROWS[method.rows]
+        yield "Rows", ROW_ORIGINS[method.rows]
     if serving := report.serving:
         yield "Speed", f"{_speed(serving.source)} to {_speed(serving.checkpoint)}"
     if report.advice.ignore:
         yield "Try", f"quantization.ignore: {json.dumps(report.advice.ignore)}"
     yield "Artifacts", report.calibration.uri
     if checkpoint := report.checkpoint:
-        sizes = f"{size(checkpoint.bytes)}, from {size(report.source_bytes)}"
+        sizes = f"{format_size(checkpoint.bytes)}, from {format_size(report.source_bytes)}"
         yield "Checkpoint", f"{checkpoint.uri} ({sizes if checkpoint.published else 'unpublished'})"
 
 

@@ -1,43 +1,55 @@
-"""Every stage in order, from one machine."""
+"""Runs every stage of a job in order, from one machine. This is `quantcal run`."""
 
-from quantcal_api.shape import stages_of
+from collections.abc import Callable
+from functools import partial
+
 from quantcal_api.spec import Spec
-from quantcal_api.status import Stage
-from quantcal_worker import progress
-from quantcal_worker.engine.devices import check_gpus_here, gpu_memory_here, resolve_device
-from quantcal_worker.output.work import DamagedWorkError
+from quantcal_api.stages import STAGES, Stage, stages_of
+from quantcal_worker.common import progress
+from quantcal_worker.engine.devices import (
+    check_driver_here,
+    check_gpus_here,
+    gpu_memory_here,
+    resolve_device,
+)
 from quantcal_worker.stages.calibrate import calibrate
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
+from quantcal_worker.workspace.work import DamagedWorkError
 
 
 def run(spec: Spec, ray_address: str | None = None) -> None:
-    stages = stages_of(spec)
-    if not ray_address and (Stage.CALIBRATE in stages or Stage.VERIFY in stages):
-        spec = _on_this_machine(spec)
+    if not ray_address:
+        check_driver_here(spec.engine.device)
+        if any(STAGES[stage].runs_model for stage in stages_of(spec)):
+            spec = _fit_to_this_machine(spec)
     try:
-        _run(spec, ray_address)
+        _run_stages(spec, ray_address)
     except DamagedWorkError as error:
+        # An earlier stage makes the damaged file again, and every other result is stored.
         progress.warn(f"{error}. Going back to make it again")
-        _run(spec, ray_address)
+        _run_stages(spec, ray_address)
 
 
-def _run(spec: Spec, ray_address: str | None) -> None:
-    stages = stages_of(spec)
-    prepare(spec, here=not ray_address)
-    if Stage.CALIBRATE in stages:
-        calibrate(spec, ray_address)
-        merge(spec)
-    if Stage.QUANTIZE in stages:
-        quantize(spec)
-    if Stage.VERIFY in stages:
-        verify(spec, ray_address)
+def _run_stages(spec: Spec, ray_address: str | None) -> None:
+    runners: dict[Stage, Callable[[], object]] = {
+        Stage.PREPARE: partial(prepare, spec, engines_are_local=not ray_address),
+        Stage.CALIBRATE: partial(calibrate, spec, ray_address),
+        Stage.MERGE: partial(merge, spec),
+        Stage.QUANTIZE: partial(quantize, spec, gpu_is_optional=bool(ray_address)),
+        Stage.VERIFY: partial(verify, spec, ray_address),
+    }
+    for stage in stages_of(spec):
+        runners[stage]()
 
 
-def _on_this_machine(spec: Spec) -> Spec:
-    """Checked before anything is claimed or overwritten."""
+def _fit_to_this_machine(spec: Spec) -> Spec:
+    """Checks that this machine has the job's GPUs, and adds their memory to the spec.
+
+    It runs before `prepare`, so that a job that cannot run here overwrites nothing.
+    """
     device = resolve_device(spec.engine.device)
     if not spec.calibration.from_:
         check_gpus_here(device, spec.parallelism)
@@ -45,4 +57,4 @@ def _on_this_machine(spec: Spec) -> Spec:
         check_gpus_here(device, spec.verification_parallelism)
     if device == "cpu":
         return spec
-    return spec.changed(parallelism=spec.parallelism.changed(gpu_memory=gpu_memory_here()))
+    return spec.replace(parallelism=spec.parallelism.replace(gpu_memory=gpu_memory_here()))

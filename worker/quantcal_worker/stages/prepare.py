@@ -1,87 +1,85 @@
-"""Checks the job, claims the output, and stores the plan. No GPU is held yet."""
+"""Checks the job, locks its output, and stores its plan. No GPU is held yet."""
 
-from quantcal_api.outcome import PlanSummary
 from quantcal_api.spec import Spec
-from quantcal_worker import progress
-from quantcal_worker.checkpoint.publishing import ModelFolder
+from quantcal_worker.checkpoint.model_folder import ModelFolder
+from quantcal_worker.common import progress
+from quantcal_worker.common.sizes import format_size
 from quantcal_worker.engine.devices import gpu_capability_here
-from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.plan import Plan
-from quantcal_worker.source.hashes import remember
-from quantcal_worker.stages.check import CheckedJob, check
-from quantcal_worker.verification.gpu_fit import check_gpu_can_serve
-from quantcal_worker.verification.records import Records
+from quantcal_worker.engine.gpu_capability import check_gpu_can_serve
+from quantcal_worker.model.hashes import store_hashes
+from quantcal_worker.planning.planner import PlannedJob
+from quantcal_worker.stages.check import check, size_in_words
+from quantcal_worker.verification.result_cache import ResultCache
+from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.workspace import Workspace
 
 
-def prepare(spec: Spec, *, here: bool = False) -> CheckedJob:
-    Workspace(spec).switcher.finish()
-    job = check(spec, here=here)
-    plan, workspace = job.plan, job.workspace
-    on_gpu = plan.verification and plan.verification.baseline.device == "cuda"
-    if here and on_gpu and not job.is_measured:
+def prepare(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
+    """Runs the stage. `engines_are_local` says that vLLM will run on this machine."""
+    Workspace(spec).finish_switch()
+    job = check(spec, engines_are_local=engines_are_local)
+    plan = job.plan
+    verifies_on_gpu = plan.verification and plan.verification.baseline.device == "cuda"
+    if engines_are_local and verifies_on_gpu and not job.is_measured:
         check_gpu_can_serve(spec, plan, gpu_capability_here())
     if job.source.shared_cache:
-        progress.say(f"Filling the model cache with {plan.model_bytes / 1e9:.1f} GB")
+        progress.say(f"Filling the model cache with {format_size(plan.model_bytes)}")
         job.source.fetch(weights=not spec.engine.dummy_weights)
-    workspace.take(plan, job.claims)
-    remember(job.source, plan.source_files, workspace.source_hashes)
-    _warn_of_extra_files(job)
-    # Prompts are stored only for work that is still to do.
-    work = workspace.work(plan.fingerprint)
-    if not workspace.is_merged(plan):
-        work.write_samples(plan, job.samples)
-    if plan.verification and not job.is_measured:
-        Records.open(spec, plan).write_rows(job.held_out)
-    work.write_plan(plan)
-    if job.plan.reused:
+    job.workspace.acquire(plan, job.locks)
+    if spec.quantization:
+        _warn_of_extra_files(ModelFolder.of(job))
+    _store(job)
+    if plan.reused:
         progress.say(f"Planned a checkpoint from the statistics in {spec.calibration.from_}")
     else:
-        progress.say(f"Planned {size_in_words(job.plan.summary)}")
+        progress.say(f"Planned {size_in_words(plan.summary)}")
     return job
 
 
-def _warn_of_extra_files(job: CheckedJob) -> None:
-    """Format version 1 published every file in the source's folder."""
-    if not job.blueprint:
-        return
-    model = ModelFolder.of(job.spec, job.plan, job.blueprint, job.workspace)
-    extras = model.check_held().extras
-    if extra := sorted(model.folder.files(recursive=True).keys() & set(extras)):
-        progress.warn(
-            f"{model.folder.uri} was published with {', '.join(extra)}, which no loader needs: "
-            "delete whatever is private"
-        )
+def open_job(spec: Spec) -> JobContext:
+    """Opens a job that writes a checkpoint.
+
+    Format version 1 stored no hashes and no quantization plan, so such a job is prepared again.
+    """
+    job = JobContext.open(spec)
+    is_current = job.plan.format_version > 1 and job.work.read_quantization_plan(job.plan.recipe)
+    return job if is_current else prepare_again(job)
 
 
-def current_plan(spec: Spec) -> Plan:
-    """The stored plan. One of format version 1 lacks the source's hashes, and is made again."""
-    plan = Workspace(spec).load_plan()
-    return plan if plan.format_version > 1 else prepare_again(spec, plan)
-
-
-def prepare_again(spec: Spec, plan: Plan) -> Plan:
-    """Stores once more what `prepare` stored, on a machine whose own device may be another."""
+def prepare_again(job: JobContext) -> JobContext:
+    """Repeats `prepare` from a later stage, for the planned device and not this machine's."""
+    spec, plan = job.spec, job.plan
     planned = plan.engine_settings or (plan.verification and plan.verification.baseline)
-    engine = spec.engine.changed(device=planned.device) if planned else spec.engine
-    # It may go on with a replacement that `prepare` began, and never begins one.
-    is_replacing = plan.format_version > 1 and bool(Workspace(spec).staged_roles(plan))
-    output = spec.output.changed(overwrite=is_replacing)
-    again = prepare(spec.changed(engine=engine, output=output)).plan
-    again = again.changed(request=plan.request)
-    Workspace(spec).work(again.fingerprint).write_plan(again)
+    engine = spec.engine.replace(device=planned.device) if planned else spec.engine
+    # A later stage may go on with a replacement that `prepare` began, but never begins one.
+    is_replacing = plan.format_version > 1 and bool(job.workspace.staged_outputs(plan))
+    output = spec.output.replace(overwrite=is_replacing)
+    plan = prepare(spec.replace(engine=engine, output=output)).plan.replace(request=plan.request)
+    again = JobContext(spec, plan, job.workspace)
+    again.work.write_plan(plan)
     return again
 
 
-def size_in_words(plan: PlanSummary) -> str:
-    counts = {"sample": plan.samples, "token": plan.tokens, "unit": plan.units}
-    return ", ".join(progress.counted(count, noun) for noun, count in counts.items())
-
-
-def summarize(spec: Spec, job: CheckedJob) -> PlanSummary:
+def _store(job: PlannedJob) -> None:
+    """Stores what later stages read. The plan comes last, so whoever finds it finds the rest."""
     plan = job.plan
-    return plan.summary.changed(
-        calibrated=not job.workspace.uncalibrated(plan),
-        checkpoint_bytes=job.blueprint.size_bytes if job.blueprint else None,
-        measured=job.is_measured,
-        replaces=bool(job.workspace.staged_roles(plan)),
-    )
+    store_hashes(job.source, plan.source_files, job.workspace.source_hashes)
+    # Prompts are private, so they are stored only for work that is still to do.
+    if not job.workspace.is_merged(plan):
+        job.work.write_samples(plan, job.samples)
+        job.work.make_partials_folder()
+    if plan.verification and not job.is_measured:
+        ResultCache.open(job).write_rows(job.held_out)
+    if job.spec.quantization:
+        job.work.write_quantization_plan(plan.recipe, job.layout.plan)
+    job.work.write_plan(plan)
+
+
+def _warn_of_extra_files(model: ModelFolder) -> None:
+    """Warns of what format version 1 published: every file in the source's folder."""
+    extras = model.require_lock().extras
+    if present := sorted(model.folder.files(recursive=True).keys() & set(extras)):
+        progress.warn(
+            f"{model.folder.uri} was published with {', '.join(present)}, which no loader needs: "
+            "delete whatever is private"
+        )

@@ -1,17 +1,17 @@
-"""Ends a job that has succeeded. Its last stage calls this."""
+"""Publishes the outputs of a job that has succeeded. The job's last stage calls this."""
 
-from quantcal_api.spec import Spec
-from quantcal_worker.checkpoint.publishing import ModelFolder
-from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.plan import Plan
+from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.report.contents import Report
 from quantcal_worker.report.files import write_report
+from quantcal_worker.workspace.context import JobContext
 
 
-def publish(spec: Spec, plan: Plan, report: Report, model: ModelFolder | None = None) -> None:
-    """The report comes first, so that whoever finds a config.json finds what allowed it."""
-    workspace = Workspace(spec)
+def publish(job: JobContext, report: Report, model: ModelFolder | None = None) -> None:
+    """Writes the report first, so that no config.json is ever there without its report."""
+    plan, workspace = job.plan, job.workspace
     write_report(workspace.report_folder(plan), report)
+    # A loader takes a folder with a config.json for a model, so that file always arrives last.
+    # A replacement gets it in staging, and the switch moves it in after the rest.
     if model and model.is_staged:
         model.write_config()
     workspace.switch(plan)

@@ -7,89 +7,116 @@ from collections.abc import Sequence
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
-from quantcal_api.status import Stage
-from quantcal_worker import progress
-from quantcal_worker.checkpoint.layout import Shard
-from quantcal_worker.checkpoint.notes import missing_channels
-from quantcal_worker.checkpoint.processor import open_processor
-from quantcal_worker.checkpoint.publishing import ModelFolder
-from quantcal_worker.checkpoint.scales import Scales
+from quantcal_api.stages import Stage
+from quantcal_worker.checkpoint.compute_device import open_compute_device
+from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.checkpoint.writer import Writer
-from quantcal_worker.errors import StageError
-from quantcal_worker.output.workspace import Workspace
-from quantcal_worker.planning.identity import open_planned_source
-from quantcal_worker.planning.plan import Plan
+from quantcal_worker.common import progress
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.engine.devices import check_driver_here, why_too_old
+from quantcal_worker.quantization.algorithms import ALGORITHMS
+from quantcal_worker.quantization.layout import Shard
+from quantcal_worker.quantization.notes import on_missing_channels
+from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.report.assemble import assemble
-from quantcal_worker.stages.prepare import current_plan
+from quantcal_worker.stages.prepare import open_job
 from quantcal_worker.stages.publish import publish
 from quantcal_worker.statistics.channel_file import ChannelFile
+from quantcal_worker.statistics.ranges import Ranges
+from quantcal_worker.workspace.context import JobContext
 
 
-def quantize(spec: Spec, index: int | None = None) -> None:
-    """With an index, writes that share of the shards, out of quantization.parallelism."""
+def quantize(spec: Spec, index: int | None = None, *, gpu_is_optional: bool = False) -> None:
+    """Writes all shards, or those of writer number `index` out of quantization.parallelism.
+
+    `gpu_is_optional` says that the job's GPUs are elsewhere, so an old driver here does not end it.
+    """
+    share = _share_of(spec, index)
+    if not gpu_is_optional:
+        check_driver_here(spec.engine.device)
+    elif spec.engine.device != "cpu" and (why := why_too_old()):
+        progress.warn(f"{why}. The checkpoint is quantized on the CPU")
+    job = open_job(spec)
+    was_staged = job.workspace.staged_outputs(job.plan)
+    try:
+        _quantize(job, share)
+    except (FileNotFoundError, StageError):
+        if spec.verifies or not was_staged or job.workspace.staged_outputs(job.plan):
+            raise
+        # Another writer finished first, and moved the staged files from under this one.
+        job.workspace.finish_switch()
+        _quantize(job, share=slice(0))  # No shard is left to write, but the job must end.
+
+
+def _share_of(spec: Spec, index: int | None) -> slice:
     if spec.quantization is None:
         raise StageError(Cause.INVALID_SPEC, "the job has no `quantization`")
     writers = spec.quantization.parallelism
     if index is not None and index >= writers:
         raise StageError(Cause.INVALID_SPEC, f"the index must be below {writers}, not {index}")
-    plan, workspace = current_plan(spec), Workspace(spec)
-    was_staged = workspace.staged_roles(plan)
-    try:
-        _quantize(spec, plan, slice(None) if index is None else slice(index, None, writers))
-    except (FileNotFoundError, StageError):
-        # Another writer may have finished first, and moved the files from under this one.
-        if spec.verifies or not was_staged or workspace.staged_roles(plan):
-            raise
-        workspace.switcher.finish()
-        _quantize(spec, plan, slice(0))
+    return slice(None) if index is None else slice(index, None, writers)
 
 
-def _quantize(spec: Spec, plan: Plan, share: slice) -> None:
-    model = ModelFolder.open(spec, plan)
-    if model.may_mend and (damaged := model.check_held().damaged):
+def _quantize(job: JobContext, share: slice) -> None:
+    model = ModelFolder.open(job)
+    if model.may_rewrite and (damaged := model.require_lock().damaged):
         progress.warn(f"{damaged[0]} is damaged, and is written again")
-        model.forget(damaged)
+        model.delete_for_rewrite(damaged)
     if unwritten := model.unwritten():
-        if model.is_published or model.check_held().hashes.keys() & set(unwritten):
-            model.forget(unwritten)
-        _write(spec, plan, model, model.blueprint.shards[share])
+        _check_algorithm_versions(job.layout.plan)
+        # The checkpoint was whole once, so its config.json and its hashes no longer hold.
+        if model.is_published or model.require_lock().hashes.keys() & set(unwritten):
+            model.delete_for_rewrite(unwritten)
+        _write(job, model, job.layout.shards[share])
+        if model.unwritten():
+            return  # The writer that finishes last does the rest.
     else:
         progress.say("The checkpoint is already stored")
-    if not model.unwritten():
-        model.record_hashes()
-        if not spec.verifies:
-            publish(spec, plan, assemble(spec, plan, model), model)
+    model.record_hashes()
+    if not job.spec.verifies:
+        publish(job, assemble(job, model), model)
 
 
-def _write(spec: Spec, plan: Plan, model: ModelFolder, mine: Sequence[Shard]) -> None:
-    blueprint, workspace = model.blueprint, Workspace(spec)
-    statistics = workspace.statistics(plan)
+def _check_algorithm_versions(plan: QuantizationPlan) -> None:
+    for name, planned in plan.algorithm_versions.items():
+        if name not in ALGORITHMS or planned != ALGORITHMS[name].VERSION:
+            raise StageError(
+                Cause.STAGE_OUT_OF_ORDER,
+                f"the checkpoint was planned for version {planned} of {name}, which this quantcal "
+                "does not have: run `quantcal prepare --overwrite` to write all of it anew",
+            )
+
+
+def _write(job: JobContext, model: ModelFolder, own_shards: Sequence[Shard]) -> None:
+    """Writes this writer's shards, and the other files too if no shard is missing then."""
+    statistics = job.workspace.statistics(job.plan)
     channels = ChannelFile(statistics)
-    if not plan.reused:
-        for note in missing_channels(blueprint, channels):
+    if not job.plan.reused:
+        for note in on_missing_channels(job.layout.plan, channels):
             progress.warn(note)
-    writer = Writer(blueprint, Scales.load(statistics), channels, model)
-    usage = workspace.work(plan.fingerprint).usage
-
-    def left_of(shards: Sequence[Shard]) -> list[Shard]:
-        unwritten = model.unwritten()
-        return [shard for shard in shards if shard.file in unwritten]
-
+    writer = Writer(job.layout, Ranges.load(statistics), channels, model)
     # In a cluster the device is cuda for vLLM's sake, though this pod may have none.
     with (
-        open_processor(allow_gpu=spec.engine.device != "cpu") as processor,
-        usage.metered(Stage.QUANTIZE, int(processor.device.type == "cuda"), plan.recipe),
+        open_compute_device(allow_gpu=job.spec.engine.device != "cpu") as compute,
+        job.work.usage.metered(
+            Stage.QUANTIZE, 1 if compute.device.type == "cuda" else 0, job.plan.recipe
+        ),
     ):
-        label, todo = f"Quantizing files on {processor.device}", left_of(mine)
-        with progress.track(label, len(mine), len(mine) - len(todo)) as advance:
-            for _ in writer.write_shards(todo, processor):
+        label, todo = f"Quantizing files on {compute.device}", _unwritten(model, own_shards)
+        with progress.track(label, len(own_shards), len(own_shards) - len(todo)) as advance:
+            for _ in writer.write_shards(todo, compute):
                 advance(1)
-        present, left = model.folder.files(), left_of(blueprint.shards)
+        present, left = model.folder.files(), _unwritten(model, job.layout.shards)
         if any(shard.file not in present for shard in left):
             return
         # Another writer's file may have been damaged since, and that writer has gone.
-        list(writer.write_shards(left, processor))
-    # Both were read by byte offset, for as long as this has run.
-    open_planned_source(spec, plan)
-    workspace.statistics(plan)
+        list(writer.write_shards(left, compute))
+    # The source and the statistics were read by byte offset, so neither may have changed since.
+    job.open_source()
+    job.workspace.statistics(job.plan)
     writer.finish()
+
+
+def _unwritten(model: ModelFolder, shards: Sequence[Shard]) -> list[Shard]:
+    files = model.unwritten()
+    return [shard for shard in shards if shard.file in files]

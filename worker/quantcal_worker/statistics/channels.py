@@ -1,4 +1,4 @@
-"""What each input channel of a site held, and how two such records merge.
+"""Defines the statistics of a site's input channels, and how two of them merge.
 
 The sums are floats, so the order of merging shows in their last bits. It is always the plan's.
 """
@@ -20,26 +20,28 @@ def block_width(channels: int) -> int:
 
 
 @dataclass(frozen=True)
-class Moments:
-    """The diagonal of X^T X, and the blocks along it in a quarter of their size as floats."""
+class HessianBlocks:
+    """The diagonal blocks of X^T X, stored in a quarter of the bytes that float32 would take."""
 
     squares: NDArray[np.float32]
     """[slots, channels], summed over tokens. The slots are experts, or there is one."""
     tokens: NDArray[np.int64]
     correlations: NDArray[np.int16] | None
-    """Each block's entries above the diagonal, row by row, over the roots of their two squares."""
+    """Each block's entries above the diagonal, row by row, as correlations in 16 bits."""
 
-    def add(self, other: "Moments") -> "Moments":
+    def add(self, other: "HessianBlocks") -> "HessianBlocks":
+        """Sums the same channels over other tokens."""
         squares, correlations = self.squares + other.squares, None
         if self.correlations is not None:
             whole = np.where(squares > 0, squares, 1)
             summed = self._scaled(self.squares / whole) + other._scaled(other.squares / whole)
             correlations = summed.round().clip(-FULL_CORRELATION, FULL_CORRELATION).astype(np.int16)
-        return Moments(squares, self.tokens + other.tokens, correlations)
+        return HessianBlocks(squares, self.tokens + other.tokens, correlations)
 
-    def join(self, other: "Moments") -> "Moments":
+    def join(self, other: "HessianBlocks") -> "HessianBlocks":
+        """Appends the next tensor-parallel rank's channels, over the same tokens."""
         squares = np.concatenate([self.squares, other.squares], axis=1)
-        return Moments(squares, self.tokens, _joined(self.correlations, other.correlations))
+        return HessianBlocks(squares, self.tokens, _joined(self.correlations, other.correlations))
 
     def mean_squares(self) -> NDArray[np.float32]:
         return np.asarray(self.squares / self.tokens.clip(min=1)[:, None], np.float32)
@@ -67,29 +69,29 @@ class Moments:
 
 @dataclass(frozen=True)
 class Channels:
-    peaks: NDArray[np.float32] | None
+    amax: NDArray[np.float32] | None
     """Each channel's largest magnitude."""
-    moments: Moments | None
+    hessian: HessianBlocks | None
     first: int = 0
-    """Where these begin among the site's channels, if they are one tensor-parallel rank's."""
+    """The index of the first channel, if these are one tensor-parallel rank's channels."""
 
     def merge(self, other: "Channels") -> "Channels":
-        """`other` has the same channels over other tokens, or the next ones over the same."""
-        mine, theirs = self.moments, other.moments
+        """Merges the same channels over other tokens, or the next channels over the same tokens."""
+        mine, theirs = self.hessian, other.hessian
         if other.first != self.first:
             if other.first != self.first + self._width():
                 raise ValueError("the ranks' channels are out of order")
             joined = mine and theirs and mine.join(theirs)
-            return Channels(_joined(self.peaks, other.peaks), joined, self.first)
-        peaks = self.peaks
-        if peaks is not None and other.peaks is not None:
-            peaks = np.maximum(peaks, other.peaks)
-        return Channels(peaks, mine.add(theirs) if mine and theirs else mine or theirs, self.first)
+            return Channels(_joined(self.amax, other.amax), joined, self.first)
+        amax = self.amax
+        if amax is not None and other.amax is not None:
+            amax = np.maximum(amax, other.amax)
+        return Channels(amax, mine.add(theirs) if mine and theirs else mine or theirs, self.first)
 
     def _width(self) -> int:
-        if self.moments:
-            return int(self.moments.squares.shape[1])
-        return 0 if self.peaks is None else len(self.peaks)
+        if self.hessian:
+            return int(self.hessian.squares.shape[1])
+        return 0 if self.amax is None else len(self.amax)
 
 
 def _joined(left: NDArray[Any] | None, right: NDArray[Any] | None) -> NDArray[Any] | None:

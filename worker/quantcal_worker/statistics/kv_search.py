@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from quantcal_api.schemes import QuantDType
 from quantcal_api.spec import KvSearch
-from quantcal_worker import fp8
+from quantcal_worker.common import fp8
 from quantcal_worker.statistics.observation import Histogram, Observation, Site
 
 _BASE_OF_ZEROS = 1e-8
@@ -23,17 +24,19 @@ class Choice:
     scale: float
 
 
-def search_per_tensor(seen: Observation, search: KvSearch) -> Choice:
+def search_per_tensor(observation: Observation, search: KvSearch) -> Choice:
     pooled = Histogram.empty()
-    for head in range(seen.site.slots):
-        pooled = pooled.merge(seen.histogram.of_slot(head))
-    return _choose(pooled, seen.site, max(-seen.low.min(), seen.high.max()), search)
+    for head in range(observation.site.slots):
+        pooled = pooled.merge(observation.histogram.of_slot(head))
+    return _choose(
+        pooled, observation.site, max(-observation.low.min(), observation.high.max()), search
+    )
 
 
-def search_per_head(seen: Observation, search: KvSearch) -> list[Choice]:
+def search_per_head(observation: Observation, search: KvSearch) -> list[Choice]:
     return [
-        _choose(seen.histogram.of_slot(head), seen.site, amax, search)
-        for head, amax in enumerate(np.maximum(-seen.low, seen.high))
+        _choose(observation.histogram.of_slot(head), observation.site, amax, search)
+        for head, amax in enumerate(np.maximum(-observation.low, observation.high))
     ]
 
 
@@ -45,15 +48,15 @@ def multipliers(search: KvSearch) -> list[float]:
 
 
 def base_scale(amax: np.float32) -> float:
-    return 2 * float(amax) / fp8.LARGEST or _BASE_OF_ZEROS
+    return 2 * float(amax) / QuantDType.FP8.max or _BASE_OF_ZEROS
 
 
 def squared_errors(histogram: Histogram, site: Site, scales: list[float]) -> NDArray[np.float64]:
-    """For each scale, over all that one slot's histogram counted."""
+    """Returns each scale's squared error, summed over the values in one slot's histogram."""
     values, column = values_of(histogram, site), torch.tensor(scales)[:, None]
-    losses = (values - fp8.quantize(values, column).float() * column).double().square()
+    squares = (values - fp8.quantize(values, column).float() * column).double().square()
     # NumPy sums in the same order whatever the thread count, so a near tie ends the same way.
-    errors: NDArray[np.float64] = (losses.numpy() * histogram.counts).sum(axis=1)
+    errors: NDArray[np.float64] = (squares.numpy() * histogram.counts).sum(axis=1)
     return errors
 
 

@@ -1,6 +1,6 @@
-"""manifest.json: where the artifacts came from. It is written last, so it also marks them whole.
+"""Builds manifest.json, which says where the artifacts came from and marks them as complete.
 
-It holds no time, path or DP size: the same job gives the same bytes.
+The manifest holds no time, path or DP size, so the same job always gives the same bytes.
 """
 
 import hashlib
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from quantcal_api.base import ApiModel
-from quantcal_worker.planning.plan import Plan, Signature
-from quantcal_worker.planning.row_digests import RowDigests
-from quantcal_worker.statistics.names import expert_key
+from quantcal_worker.common.versions import version
+from quantcal_worker.model.names import expert_key
+from quantcal_worker.model.signature import Signature
+from quantcal_worker.plan.types import Plan, RowDigests
 from quantcal_worker.statistics.observation import Kind, Statistics
-from quantcal_worker.versions import version
 
 
 class Manifest(ApiModel):
@@ -26,7 +26,7 @@ class Manifest(ApiModel):
     samples: int
     tokens: int
     row_digests: RowDigests | None = None
-    """A job that reuses the statistics knows by these which rows it must not be judged on."""
+    """The calibration rows. A job that reuses the statistics must not be verified on them."""
     dummy_weights: bool
     engine: dict[str, Any]
     versions: dict[str, str]
@@ -57,9 +57,9 @@ def build_manifest(plan: Plan, statistics: Statistics, files: dict[str, bytes]) 
 
 
 def _token_counts(statistics: Statistics) -> Iterator[tuple[str, int]]:
-    for name, seen in statistics.items():
-        if seen.site.kind is Kind.EXPERTS:
-            yield name, int(seen.tokens.sum())
-            yield from ((expert_key(name, e), n) for e, n in enumerate(seen.tokens.tolist()))
+    for name, observation in statistics.items():
+        if observation.site.kind is Kind.EXPERTS:
+            yield name, int(observation.tokens.sum())
+            yield from ((expert_key(name, e), n) for e, n in enumerate(observation.tokens.tolist()))
         else:
-            yield name, int(seen.tokens[0])
+            yield name, int(observation.tokens[0])

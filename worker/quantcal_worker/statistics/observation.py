@@ -1,6 +1,6 @@
-"""What was seen at each site of the model, and how two such records merge.
+"""Defines what calibration observed at each site of the model, and how two observations merge.
 
-But for the channels, every merge is a minimum, a maximum or a sum of integers, so neither order
+Except for the channels, every merge is a minimum, a maximum or a sum of integers, so neither order
 nor grouping matters. The same merge joins the ranks of a replica and the units of a job.
 """
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from quantcal_worker.statistics.channels import Channels
 
 PATTERNS = 2**16
-"""The values that a 16-bit float can take."""
+"""The number of bit patterns that a 16-bit float has."""
 
 
 class Kind(StrEnum):
@@ -28,8 +28,10 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Site:
+    """A place in the model that is observed. Its statistics are kept for each of its slots."""
+
     name: str
-    """Its key in the artifacts, after a prefix if it is in the draft model."""
+    """The site's key in the artifacts, after a prefix if the site is in the draft model."""
     kind: Kind
     slots: int = 1
     width: int = 0
@@ -37,7 +39,7 @@ class Site:
     pattern_type: str | None = None
     """The 16-bit type whose patterns are counted, if the scale search covers this site."""
     per_token: int = 1
-    """How often it sees each token. For experts, over all slots together."""
+    """How often the site sees each token. For experts, this counts all slots together."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Histogram:
     """How often each bit pattern occurred in each slot. Patterns that never did are left out."""
 
     bins: NDArray[np.int32]
-    """Ascending. Each is slot * PATTERNS + pattern."""
+    """The occupied bins in ascending order, each as slot * PATTERNS + pattern."""
     counts: NDArray[np.int64]
 
     @classmethod
@@ -56,7 +58,7 @@ class Histogram:
         if not len(self.bins) or not len(other.bins):
             return self if len(self.bins) else other
         bins = np.concatenate([self.bins, other.bins])
-        order = bins.argsort(kind="stable")  # Linear, on two sorted runs.
+        order = bins.argsort(kind="stable")  # This takes linear time on two sorted runs.
         bins = bins[order]
         starts = np.flatnonzero(np.diff(bins, prepend=-1))
         counts = np.add.reduceat(np.concatenate([self.counts, other.counts])[order], starts)
@@ -71,7 +73,7 @@ class Histogram:
 class Observation:
     site: Site
     low: NDArray[np.float32]
-    """For each slot. One that saw nothing holds +inf here and -inf in `high`."""
+    """Each slot's minimum. A slot that saw nothing holds +inf here and -inf in `high`."""
     high: NDArray[np.float32]
     tokens: NDArray[np.int64]
     histogram: Histogram
@@ -98,10 +100,19 @@ class Observation:
 
 
 Statistics = dict[str, Observation]
-"""By site name, in the model's order."""
+"""The observations by site name, in the model's order."""
 
 
 def merge(first: Statistics, second: Statistics) -> Statistics:
     return first | {
-        name: first[name].merge(seen) if name in first else seen for name, seen in second.items()
+        name: first[name].merge(other) if name in first else other for name, other in second.items()
     }
+
+
+AmaxBySite = dict[str, float | list[float]]
+"""Each site's largest magnitude, or each head's."""
+
+
+def largest(value: float | list[float]) -> float:
+    """Returns a site's largest magnitude, over all its heads if it has one for each."""
+    return max(value) if isinstance(value, list) else value

@@ -1,26 +1,30 @@
-"""Reads the JSON artifacts back from a folder that we or AngelSlim wrote."""
+"""Reads the JSON artifacts from a folder that quantcal or AngelSlim wrote."""
 
 import json
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, StrictFloat, TypeAdapter, ValidationError, model_validator
 
-from quantcal_api.explaining import explain
 from quantcal_api.outcome import Cause
-from quantcal_worker.digests import digest, digest_of_bytes
-from quantcal_worker.errors import StageError
-from quantcal_worker.output.destination import claim_file
-from quantcal_worker.planning.plan import Coverage
-from quantcal_worker.statistics import names
-from quantcal_worker.statistics.gaps import Peaks, fill_gaps, peak
+from quantcal_api.validation_errors import explain
+from quantcal_worker.common.digests import digest, digest_of_bytes
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.names import module_key
+from quantcal_worker.plan.types import CollectedStats, lock_file
+from quantcal_worker.statistics import file_names
+from quantcal_worker.statistics.angelslim import fill_gaps, is_placeholder
 from quantcal_worker.statistics.manifest import Manifest
+from quantcal_worker.statistics.observation import AmaxBySite
 from quantcal_worker.storage import Folder
 
 Value = TypeVar("Value")
 
-_TUNED = (names.TUNED_SCALES, names.TUNED_SCALES_PER_HEAD)
-_DRAFTS = (names.DRAFT_ACTIVATIONS, names.DRAFT_EXPERTS)
+_TUNED = (file_names.TUNED_SCALES, file_names.TUNED_SCALES_PER_HEAD)
+_EMPTY_RANGE = (math.inf, -math.inf)
+_DRAFTS = (file_names.DRAFT_ACTIVATIONS, file_names.DRAFT_EXPERTS)
 
 
 class _Range(BaseModel):
@@ -38,15 +42,29 @@ class _Range(BaseModel):
                 return {"min": [low], "max": [high], "per_head": False}
         raise ValueError("needs `min` and `max`: two numbers, or two lists of one length")
 
+    def amax(self) -> float | list[float] | None:
+        """Returns None if the site, or one of its heads, saw no token."""
+        ranges = list(zip(self.min, self.max, strict=True))
+        for low, high in ranges:
+            if (low, high) != _EMPTY_RANGE and not -math.inf < low <= high < math.inf:
+                raise ValueError(f"{low} to {high} is not a finite range")
+        if _EMPTY_RANGE in ranges:
+            return None
+        by_head = [max(-low, high) for low, high in ranges]
+        return by_head if self.per_head else by_head[0]
+
 
 _RANGES = TypeAdapter(dict[str, _Range])
+_MULTIPLIERS = TypeAdapter(dict[str, float | list[float]])
 _SCALES = TypeAdapter(dict[str, Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)]])
 
 
 @dataclass(frozen=True)
 class Ranges:
-    peaks: Peaks
-    tuned: dict[str, float]
+    """The activation ranges and tuned KV scales of a calibration, by the checkpoint's names."""
+
+    amax: AmaxBySite
+    tuned_scales: dict[str, float]
     has_draft: bool
     manifest: Manifest | None
     """None if AngelSlim wrote the folder."""
@@ -56,26 +74,21 @@ class Ranges:
     def load(cls, folder: Folder) -> Self:
         manifest = checked_manifest(folder)
         present = manifest.files.keys() if manifest else folder.files().keys()
-        if names.ACTIVATIONS not in present:
+        if file_names.ACTIVATIONS not in present:
             raise StageError(
-                Cause.INVALID_SPEC, f"no statistics at {folder.uri}: it has no {names.ACTIVATIONS}"
+                Cause.INVALID_SPEC,
+                f"no statistics at {folder.uri}: it has no {file_names.ACTIVATIONS}",
             )
         # Where the draft model repeats a key, the main model's is read last and stays.
         files = {
-            file: _read(folder, file, _RANGES) for file in reversed(names.RANGES) if file in present
+            f: read_amax(folder, f, manifest) for f in reversed(file_names.RANGES) if f in present
         }
-        peaks: Peaks = {}
-        for file, ranges in files.items():
-            for key, seen in ranges.items():
-                if seen.per_head and not key.endswith("_cache"):
-                    raise _malformed(folder, file, f"{key}: only K and V have a range a head")
-                try:
-                    found = [peak(*ends) for ends in zip(seen.min, seen.max, strict=True)]
-                except ValueError as error:
-                    raise _malformed(folder, file, f"{key}: {error}") from error
-                placeholder = manifest is None and set(seen.min + seen.max) == {1}
-                if not placeholder and min(found) >= 0:
-                    peaks[key] = found if seen.per_head else found[0]
+        amax: AmaxBySite = {
+            key: value
+            for each in files.values()
+            for key, value in each.items()
+            if value is not None
+        }
         tuned = {
             key: scale
             for file in _TUNED
@@ -83,44 +96,83 @@ class Ranges:
             for key, scale in _read(folder, file, _SCALES).items()
         }
         listed = [key for ranges in files.values() for key in ranges]
-        peaks, notes = fill_gaps(peaks, listed)
-        return cls(peaks, tuned, any(files.get(file) for file in _DRAFTS), manifest, notes)
+        amax, notes = fill_gaps(amax, listed)
+        return cls(amax, tuned, any(files.get(file) for file in _DRAFTS), manifest, notes)
 
     @property
-    def coverage(self) -> Coverage:
-        caches = [seen for key, seen in self.peaks.items() if key.endswith("_cache")]
+    def collected(self) -> CollectedStats:
+        caches = [value for key, value in self.amax.items() if key.endswith("_cache")]
         if not caches:
-            return Coverage("none", self.has_draft)
-        return Coverage("per-head" if isinstance(caches[0], list) else "per-tensor", self.has_draft)
+            return CollectedStats("none", self.has_draft)
+        return CollectedStats(
+            "per-head" if isinstance(caches[0], list) else "per-tensor", self.has_draft
+        )
 
 
 def folder_digest(folder: Folder) -> str:
-    """Changes with any statistic, since a manifest holds the other files' hashes."""
+    """Returns a digest that changes with any statistic. A manifest holds the others' hashes."""
     present = folder.files()
-    files = [names.MANIFEST] if names.MANIFEST in present else [*names.RANGES, *_TUNED]
+    files = (
+        [file_names.MANIFEST] if file_names.MANIFEST in present else [*file_names.RANGES, *_TUNED]
+    )
     return digest({file: digest_of_bytes(folder.stream(file)) for file in files if file in present})
 
 
-def checked_manifest(folder: Folder) -> Manifest | None:
+def read_amax(
+    folder: Folder, file: str, manifest: Manifest | None
+) -> dict[str, float | list[float] | None]:
+    """Returns the largest magnitude of each site in one file, or None if the site saw no token."""
+    amax: dict[str, float | list[float] | None] = {}
+    for key, entry in _read(folder, file, _RANGES).items():
+        if entry.per_head and not key.endswith("_cache"):
+            raise _malformed(folder, file, f"{key}: only K and V have a range a head")
+        try:
+            amax[key] = entry.amax()
+        except ValueError as error:
+            raise _malformed(folder, file, f"{key}: {error}") from error
+        if manifest is None and is_placeholder(entry.min, entry.max):
+            amax[key] = None
+    return amax
+
+
+def read_multipliers(folder: Folder, present: Collection[str]) -> dict[str, list[float]]:
+    """Returns what the KV search chose for each site: one multiplier, or one for each head."""
+    for file in (file_names.MULTIPLIERS_PER_HEAD, file_names.MULTIPLIERS):
+        if file in present:
+            chosen = _read(folder, file, _MULTIPLIERS).items()
+            return {key: each if isinstance(each, list) else [each] for key, each in chosen}
+    return {}
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    """Returns None if AngelSlim wrote the folder. No other file is read or hashed."""
     present = folder.files()
-    if names.MANIFEST not in present:
-        if claim_file("calibration") in present or names.STATISTICS in present:
+    if file_names.MANIFEST not in present:
+        if lock_file("calibration") in present or file_names.STATISTICS in present:
             raise StageError(
                 Cause.STAGE_OUT_OF_ORDER,
-                f"{folder.uri} has no {names.MANIFEST}: the job that writes it has not finished",
+                f"{folder.uri} has no {file_names.MANIFEST}: its calibration has not finished",
             )
         return None
     try:
-        manifest = Manifest.model_validate_json(folder.read(names.MANIFEST))
+        return Manifest.model_validate_json(folder.read(file_names.MANIFEST))
     except ValidationError as error:
         raise StageError(
-            Cause.INVALID_SPEC, f"{folder.uri}/{names.MANIFEST} is damaged or from a newer quantcal"
+            Cause.INVALID_SPEC,
+            f"{folder.uri}/{file_names.MANIFEST} is damaged or from a newer quantcal",
         ) from error
+
+
+def checked_manifest(folder: Folder) -> Manifest | None:
+    """Returns the manifest, after checking every file in the folder against its hash there."""
+    if (manifest := read_manifest(folder)) is None:
+        return None
+    present = folder.files()
     for file, expected in manifest.files.items():
         if file not in present or digest_of_bytes(folder.stream(file)) != expected:
             raise StageError(
                 Cause.COUNT_MISMATCH,
-                f"{folder.uri}/{file} is missing or was edited: delete {names.MANIFEST} "
+                f"{folder.uri}/{file} is missing or was edited: delete {file_names.MANIFEST} "
                 "and run the job that wrote it again to restore it",
             )
     return manifest
@@ -133,8 +185,14 @@ def _read(folder: Folder, file: str, form: TypeAdapter[dict[str, Value]]) -> dic
         raise _malformed(folder, file, explain(error).partition("; ")[0]) from error
     except ValueError as error:
         raise _malformed(folder, file, f"not valid JSON ({error})") from error
-    return {names.module_key(key): value for key, value in entries.items()}
+    return {module_key(key): value for key, value in entries.items()}
 
 
 def _malformed(folder: Folder, file: str, problem: str) -> StageError:
     return StageError(Cause.INVALID_SPEC, f"{folder.uri}/{file}: {problem}")
+
+
+def tuned_scale_key(cache: str, head: int | None = None) -> str:
+    """In the tuned scales, `L.self_attn.attn.k_cache` has the key `L.self_attn.k_cache.scale`."""
+    parent, _, side = cache.rsplit(".", 2)
+    return f"{parent}.{side}.scale" if head is None else f"{parent}.{side}.head_{head}.scale"

@@ -1,4 +1,8 @@
-"""Folders on a disk, a claim or an object store. Every write appears whole or not at all."""
+"""Keeps files on a disk, a PersistentVolumeClaim or an object store. Every write is atomic.
+
+Start with `folder`, whose backend is `local` or `bucket`. `safetensors`, `tensor_stream` and
+`array_file` read and write tensor files.
+"""
 
 from quantcal_worker.storage.backend import File
 from quantcal_worker.storage.folder import Folder

@@ -1,12 +1,18 @@
-"""What a `Folder` needs of the place that holds it: `local` or `bucket`."""
+"""Defines the protocol that `local` and `bucket` implement for a `Folder`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
+ReadRange = Callable[[str, int, int], memoryview]
+"""A function that reads a named file from one byte up to another."""
+
+_Result = TypeVar("_Result")
+
+REQUESTS_AT_ONCE = 8
 REQUEST_BYTES = 16 * 2**20
-"""What one request moves. S3 and GCS take 10,000 parts of at least 5 MiB, which makes 156 GiB."""
+"""The bytes in one request. S3 and GCS take 10,000 parts, so a file may have 156 GiB."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class File:
     ctime: int = field(default=0, repr=False, compare=False)
     """On a disk, when the kernel last saw the file change, in nanoseconds."""
     inode: int = field(default=0, repr=False, compare=False)
-    """On a disk. It may differ between mounts of one volume."""
+    """The file's inode on a disk. It may differ between mounts of one volume."""
 
 
 class Backend(Protocol):
@@ -43,10 +49,12 @@ class Backend(Protocol):
     def check_writable(self, prefix: str) -> None: ...
 
 
-def spans(start: int, end: int) -> Iterator[tuple[int, int]]:
-    return pairwise([*range(start, end, REQUEST_BYTES), end])
-
-
 def is_hidden_folder(name: str) -> bool:
     # The root of a volume has a folder that only root may read.
     return name.startswith((".", "lost+found"))
+
+
+def parallel_map(request: Callable[..., _Result], *arguments: Iterable[Any]) -> list[_Result]:
+    """Works as `map` does, with several requests under way at once."""
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(request, *arguments))

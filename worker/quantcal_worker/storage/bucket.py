@@ -1,27 +1,25 @@
-"""Files in an object store, in requests of a bounded size."""
+"""Reads and writes files in an object store, in requests of a bounded size."""
 
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING
 
 from obstore import exceptions
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.storage import backend, patience
-from quantcal_worker.storage.backend import File, is_hidden_folder, spans
+from quantcal_worker.common.packing import spans
+from quantcal_worker.storage import backend
+from quantcal_worker.storage.backend import File, is_hidden_folder
 from quantcal_worker.storage.connection import Connection, Store
 from quantcal_worker.storage.failures import diagnose, is_missing_file
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 _CREATE_ATTEMPTS = 5
 _PARTS_AT_ONCE = 4
@@ -37,7 +35,7 @@ class Bucket:
 
     @cached_property
     def _uploader(self) -> Store:
-        """An upload cannot be timed by its silences: no answer comes until it ends."""
+        """Uploads have no read timeout, because no answer comes until an upload ends."""
         return self.connection.client(timeout="100s")
 
     @cached_property
@@ -45,7 +43,7 @@ class Bucket:
         return self.connection.client(timeout="10m")
 
     def files(self, prefix: str, *, recursive: bool) -> dict[str, File]:
-        found = self._patiently(self._list, prefix, recursive)
+        found = self._list(prefix, recursive)
         start = f"{prefix}/" if prefix else ""
         entries = {e["path"].removeprefix(start): e for e in found if e["path"] != prefix}
         folders = {str(parent) for name in entries for parent in PurePosixPath(name).parents}
@@ -59,20 +57,22 @@ class Bucket:
 
     def read_range(self, key: str, start: int, end: int) -> memoryview:
         content = memoryview(bytearray(end - start))
-        for first, last in spans(start, end):
-            piece = self._patiently(self._store.get_range, key, start=first, end=last)
-            if len(piece) < last - first:
+        for span in spans(end - start, backend.REQUEST_BYTES):
+            piece = self._store.get_range(key, start=start + span.start, length=len(span))
+            if len(piece) < len(span):
                 raise OSError(f"it ends before byte {end:,}")
-            content[first - start : last - start] = memoryview(piece)
+            content[span.start : span.stop] = memoryview(piece)
         return content
 
     def stream(self, key: str) -> Iterator[bytes]:
-        head = self._patiently(self._store.head, key)
-        for span in spans(0, head["size"]):
-            yield self._patiently(self._get, key, {"range": span, "if_match": head["e_tag"] or "*"})
+        head = self._store.head(key)
+        version = head["e_tag"] or "*"
+        for span in spans(head["size"], backend.REQUEST_BYTES):
+            options: GetOptions = {"range": (span.start, span.stop), "if_match": version}
+            yield bytes(self._store.get(key, options=options).bytes())
 
     def write(self, key: str, content: bytes) -> None:
-        self._patiently(self._put, key, content)
+        self._put(key, content)
 
     def write_stream(self, key: str, parts: Iterator[memoryview]) -> None:
         # obstore asks for each part inside its runtime, where a further request would panic.
@@ -93,15 +93,15 @@ class Bucket:
         return self._create(key, content)
 
     def delete(self, key: str) -> None:
-        self._patiently(self._store.delete, key)
+        self._store.delete(key)
 
     def move(self, key: str, target: str) -> bool:
-        size = self._patiently(self._store.head, key)["size"]
+        size = self._store.head(key)["size"]
         if self.connection.address.service == "s3" and size > _LARGEST_S3_COPY:
             return False
-        self._patiently(self._copier.copy, key, target)
+        self._copier.copy(key, target)
         # Azure may answer before its copy is whole.
-        if self._patiently(self._store.head, target)["size"] != size:
+        if self._store.head(target)["size"] != size:
             raise OSError(f"its copy to {target} has not finished")
         self.delete(key)
         return True
@@ -118,13 +118,10 @@ class Bucket:
 
     def _exists(self, entry: "ObjectMeta") -> bool:
         try:
-            self._patiently(self._store.head, entry["path"])
+            self._store.head(entry["path"])
         except FileNotFoundError:
             return False
         return True
-
-    def _get(self, key: str, options: "GetOptions") -> bytes:
-        return bytes(self._store.get(key, options=options).bytes())
 
     def _put(self, key: str, content: bytes | Iterator[memoryview]) -> None:
         size = backend.REQUEST_BYTES
@@ -132,26 +129,10 @@ class Bucket:
 
     def _create(self, key: str, content: bytes) -> bytes:
         try:
-            self._patiently(self._uploader.put, key, content, mode="create")
+            self._uploader.put(key, content, mode="create")
         except exceptions.AlreadyExistsError:
             return b"".join(self.stream(key))
         return content
-
-    def _patiently(
-        self,
-        request: Callable[_Arguments, _Result],
-        *arguments: _Arguments.args,
-        **keywords: _Arguments.kwargs,
-    ) -> _Result:
-        """Signs the request anew each time that obstore has retried it for as long as it may."""
-        deadline = time.monotonic() + (self.connection.retry_seconds or 0)
-        while True:
-            stale = time.monotonic() + patience.SIGNATURE_SECONDS
-            try:
-                return request(*arguments, **keywords)
-            except exceptions.GenericError as error:
-                if not (stale <= time.monotonic() < deadline and _is_fault(error)):
-                    raise
 
 
 def _is_fault(error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a client has anything to sign with.
+"""Decides whether an object store's client may have credentials to sign its requests with.
 
 With no credentials obstore asks the cloud's metadata address, which off that cloud only wastes
 time. There, requests go unsigned instead: a public bucket works, and a private one says no at once.
@@ -18,12 +18,12 @@ _FIRMWARE: Final = Path("/sys/class/dmi/id")
 @dataclass(frozen=True)
 class _Cloud:
     variables: tuple[str, ...]
-    """How the names begin of those that give credentials, or say where to ask for them."""
+    """The prefixes of the variables that give credentials, or say where to ask for them."""
     firmware: dict[str, str]
-    """Words by which its machines are known, and the files that hold them."""
+    """The firmware files that identify this cloud's machines, and the word that each holds."""
     advice: str
     login: str | None = None
-    """The file that its command line leaves in the home folder, if obstore reads that."""
+    """The file that this cloud's command line leaves in the home folder, if obstore reads it."""
 
 
 _CLOUDS: Final[dict[Service, _Cloud]] = {

@@ -1,8 +1,9 @@
-"""Tells what a retry can mend from what it cannot, and names the fix.
+"""Classifies storage errors by whether a retry can help, and names the fix.
 
 obstore reports most failures as GenericError, so their text has to be read.
 """
 
+import errno
 import re
 from typing import Final
 
@@ -41,6 +42,11 @@ _DENIED: Final = (
     *("403 Forbidden", "401 Unauthorized", "Read-only file system"),
     *("ExpiredToken", "InvalidToken", "NoAuthenticationInformation", "PublicAccessNotPermitted"),
 )
+_UNSUPPORTED: Final = (errno.ENOSYS, errno.ENOTSUP)
+_NO_RENAME: Final = (
+    "its file system cannot rename a file, which is how each file appears whole or not at all. "
+    "If it is a mounted bucket, as with Mountpoint for S3, name the bucket itself: s3://BUCKET/PATH"
+)
 _FROM_A_METADATA_ADDRESS: Final = re.compile(
     "/latest/api/token|/latest/meta-data/|/computeMetadata/|/metadata/identity/"
 )
@@ -60,6 +66,9 @@ def diagnose(error: Exception, service: Service | None, *, anonymous: bool) -> t
     text = " ".join(whole.partition("\n\n")[0].split())
     if advice := next((advice for sign, advice in _MISTAKES.items() if sign in whole), None):
         return Cause.INVALID_SPEC, advice
+    # Only the error of a call on two paths has a second name.
+    if isinstance(error, OSError) and error.filename2 and error.errno in _UNSUPPORTED:
+        return Cause.INVALID_SPEC, _NO_RENAME
     if isinstance(error, NotADirectoryError | FileExistsError):
         return Cause.INVALID_SPEC, "a file stands where this path needs a folder"
     if isinstance(error, IsADirectoryError):
@@ -69,7 +78,9 @@ def diagnose(error: Exception, service: Service | None, *, anonymous: bool) -> t
     cause = Cause.STORAGE_DENIED if denied else Cause.STORAGE_FAULT
     if service and ((denied and anonymous) or _FROM_A_METADATA_ADDRESS.search(text)):
         return cause, f"no credentials were found: {credentials.advice(service)}. {text}"
-    passing = isinstance(error, exceptions.GenericError | exceptions.PreconditionError | OSError)
-    if not denied and (not passing or any(sign in text for sign in _MISSPELT)):
+    is_transient = isinstance(
+        error, exceptions.GenericError | exceptions.PreconditionError | OSError
+    )
+    if not denied and (not is_transient or any(sign in text for sign in _MISSPELT)):
         return Cause.INVALID_SPEC, text
     return cause, text

@@ -1,4 +1,4 @@
-"""A folder, wherever it is kept."""
+"""A `Folder` reads and writes files in the same way on a disk and in an object store."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -10,10 +10,11 @@ from obstore import exceptions
 from pydantic import BaseModel, ValidationError
 
 from quantcal_api.spec import Storage
-from quantcal_worker import disk
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.packing import spans
+from quantcal_worker.storage import atomic_files, backend
 from quantcal_worker.storage.address import BucketAddress, parse
-from quantcal_worker.storage.backend import Backend, File, spans
+from quantcal_worker.storage.backend import Backend, File
 from quantcal_worker.storage.bucket import Bucket
 from quantcal_worker.storage.connection import Connection
 from quantcal_worker.storage.failures import diagnose, is_missing_file
@@ -32,10 +33,10 @@ class Folder:
 
     @classmethod
     def open(cls, uri: str, settings: Storage) -> Self:
-        with _translated(uri, None):
+        with _as_stage_errors(uri, None):
             address, prefix = parse(uri)
-            backend = Bucket(Connection.to(address, settings)) if address else Local()
-        return cls(uri.rstrip("/") or "/", backend, prefix.strip("/"))
+            store = Bucket(Connection.to(address, settings)) if address else Local()
+        return cls(uri.rstrip("/") or "/", store, prefix.strip("/"))
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(f"{self.uri}/{name}", self.backend, self._key(name))
@@ -53,8 +54,8 @@ class Folder:
         return Path("/", self.prefix).is_relative_to(Path("/", other.prefix))
 
     def files(self, *, recursive: bool = False) -> dict[str, File]:
-        """Hidden folders, such as .git, are left out."""
-        with _translated(self.uri, self._connection):
+        """Lists the files by relative path. Hidden folders, such as .git, are left out."""
+        with _as_stage_errors(self.uri, self._connection):
             return self.backend.files(self.prefix, recursive=recursive)
 
     def read(self, name: str) -> bytes:
@@ -68,50 +69,51 @@ class Folder:
             return None
 
     def read_range(self, name: str, start: int, end: int) -> memoryview:
-        with self._about(name):
+        with self._errors_of(name):
             return self.backend.read_range(self._key(name), start, end)
 
     def stream(self, name: str) -> Iterator[bytes]:
         """Fails rather than join the parts of two versions of the file."""
-        with self._about(name):
+        with self._errors_of(name):
             yield from self.backend.stream(self._key(name))
 
     def write(self, name: str, content: bytes) -> None:
-        with self._about(name):
+        with self._errors_of(name):
             self.backend.write(self._key(name), content)
 
     def write_stream(self, name: str, content: Iterable[bytes | memoryview]) -> None:
-        """In bounded memory, with no copy on a disk. What `content` raises passes through."""
+        """Writes a file in bounded memory. Whatever `content` raises is passed on unchanged."""
         failures: list[Exception] = []
 
         def parts() -> Iterator[memoryview]:
             try:
                 for piece in (memoryview(each) for each in content):
-                    yield from (piece[first:last] for first, last in spans(0, len(piece)))
+                    for span in spans(len(piece), backend.REQUEST_BYTES):
+                        yield piece[span.start : span.stop]
             except Exception as error:
                 failures.append(error)
                 raise
 
         try:
-            with self._about(name):
+            with self._errors_of(name):
                 self.backend.write_stream(self._key(name), parts())
         except Exception as error:
             raise failures[0] if failures else error from None
 
     def create(self, name: str, content: bytes) -> bytes:
         """Writes the file unless it exists, and returns what it then holds."""
-        with self._about(name):
+        with self._errors_of(name):
             return self.backend.create(self._key(name), content)
 
     def delete(self, names: Iterable[str]) -> None:
         """Deletes in the order given. A file that is already gone is no error."""
         for name in names:
-            with suppress(FileNotFoundError), self._about(name):
+            with suppress(FileNotFoundError), self._errors_of(name):
                 self.backend.delete(self._key(name))
 
     def move(self, name: str, target: "Folder") -> None:
         """Replaces the target's file of that name. Both folders are on a disk, or in one bucket."""
-        with self._about(name):
+        with self._errors_of(name):
             moved = self.backend.move(self._key(name), target._key(name))
         if not moved:
             target.write_stream(name, self.stream(name))
@@ -120,12 +122,12 @@ class Folder:
     def tidy(self) -> None:
         """Removes half-written files and empty folders, which a bucket does not have."""
         if self.path:
-            with _translated(self.uri, None):
-                disk.tidy(self.path)
+            with _as_stage_errors(self.uri, None):
+                atomic_files.tidy(self.path)
 
     def check_writable(self) -> None:
         """Raises unless files can be written and deleted here. Nothing is left behind."""
-        with _translated(f"{self.uri} cannot be written", self._connection):
+        with _as_stage_errors(f"{self.uri} cannot be written", self._connection):
             self.backend.check_writable(self.prefix)
 
     @property
@@ -139,12 +141,12 @@ class Folder:
     def _key(self, name: str) -> str:
         return f"{self.prefix}/{name}".lstrip("/")
 
-    def _about(self, name: str) -> AbstractContextManager[None]:
-        return _translated(f"{self.uri}/{name}", self._connection)
+    def _errors_of(self, name: str) -> AbstractContextManager[None]:
+        return _as_stage_errors(f"{self.uri}/{name}", self._connection)
 
 
 @contextmanager
-def _translated(uri: str, connection: Connection | None) -> Iterator[None]:
+def _as_stage_errors(uri: str, connection: Connection | None) -> Iterator[None]:
     try:
         yield
     except (exceptions.BaseError, OSError, ValueError) as error:

@@ -1,15 +1,15 @@
-"""Files on this machine. obstore's own store would refuse or hide names such as `run#1`."""
+"""Keeps files on this machine. obstore's local store would refuse or hide names such as `run#1`."""
 
 import errno
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from quantcal_worker import disk
-from quantcal_worker.storage.backend import File, is_hidden_folder, spans
+from quantcal_worker.common.packing import spans
+from quantcal_worker.storage import atomic_files, backend
+from quantcal_worker.storage.backend import File, is_hidden_folder
 
 
 class Local:
@@ -17,7 +17,7 @@ class Local:
         return dict(_walk(Path("/", prefix), recursive, ()))
 
     def read_range(self, key: str, start: int, end: int) -> memoryview:
-        return disk.read_range(Path("/", key), start, end)
+        return atomic_files.read_range(Path("/", key), start, end)
 
     def stream(self, key: str) -> Iterator[bytes]:
         path = Path("/", key)
@@ -25,21 +25,24 @@ class Local:
             raise FileNotFoundError(f"{path} is a folder")
         with path.open("rb") as file:
             opened = os.fstat(file.fileno())
-            for first, last in spans(0, opened.st_size):
-                piece = file.read(last - first)
-                # A file that is read in one piece may be replaced meanwhile, as a claim is.
-                if len(piece) < last - first or (first and _file(path.stat()) != _file(opened)):
+            for span in spans(opened.st_size, backend.REQUEST_BYTES):
+                piece = file.read(len(span))
+                # A file that is read in one piece may be replaced meanwhile, as a lock is.
+                replaced = span.start > 0 and _file(path.stat()) != _file(opened)
+                if replaced or len(piece) < len(span):
                     raise OSError("it changed while it was being read")
                 yield piece
 
     def write(self, key: str, content: bytes) -> None:
-        disk.write_small(Path("/", key), content)
+        atomic_files.write_small(Path("/", key), content)
 
     def write_stream(self, key: str, parts: Iterator[memoryview]) -> None:
-        disk.write(Path("/", key), parts)
+        atomic_files.write(Path("/", key), parts)
 
     def create(self, key: str, content: bytes) -> bytes:
-        return content if disk.create(Path("/", key), content) else Path("/", key).read_bytes()
+        return (
+            content if atomic_files.create(Path("/", key), content) else Path("/", key).read_bytes()
+        )
 
     def delete(self, key: str) -> None:
         Path("/", key).unlink()
@@ -58,7 +61,7 @@ class Local:
         path = Path("/", prefix)
         nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
         try:
-            tempfile.TemporaryFile(dir=nearest).close()
+            atomic_files.check_writable(nearest)
         except FileNotFoundError as error:  # This is a dangling link, or a folder such as /proc.
             raise PermissionError(f"no file can be made in {nearest}") from error
 
@@ -73,7 +76,7 @@ def _walk(folder: Path, recursive: bool, above: tuple[Path, ...]) -> Iterator[tu
         except FileNotFoundError:  # A broken link, or a file that has just gone.
             continue
         if not stat.S_ISDIR(status.st_mode):
-            if not disk.is_unfinished(path):
+            if not atomic_files.is_unfinished(path):
                 yield path.name, _file(status)
         elif recursive and not is_hidden_folder(path.name):
             for rest, file in _walk(path, recursive, (*above, real)):

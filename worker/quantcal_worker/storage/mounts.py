@@ -1,4 +1,4 @@
-"""Where the claims and the cache are on this machine."""
+"""Says where PersistentVolumeClaims and the cache are on this machine."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ def cache_root() -> Path:
 
 
 def checkpoint_copy(key: str) -> Path:
-    """Where a checkpoint is kept while an engine on this machine verifies it."""
+    """Returns where a checkpoint is kept while an engine on this machine verifies it."""
     return cache_root() / "checkpoints" / key
 
 

@@ -1,5 +1,5 @@
-"""Serves the source and then the checkpoint, and decides whether the checkpoint may be published.
+"""Measures a checkpoint against its source, and decides whether it may be published.
 
-`audit` needs only the files. Then `measurer` runs each model in turn and leaves what it found in
-`records`, from which `gate` judges, as often as the limits change.
+Start with `gate`. It audits the checkpoint's files, has `launcher` start an engine for each of the
+`evaluations` whose result is not in the `result_cache`, and judges the results by the job's limits.
 """

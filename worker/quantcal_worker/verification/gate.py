@@ -1,61 +1,133 @@
-"""Holds a measurement to the job's limits."""
+"""Verifies a checkpoint: first its files, and then whatever has no stored result, in engines."""
 
-import math
-from collections.abc import Iterator
+import re
+from dataclasses import replace
+from typing import Final
 
-from quantcal_api.outcome import Accuracy, Cause, Failure
-from quantcal_api.schemes import Limits
-from quantcal_worker.verification.records import Measurement
+from quantcal_api.outcome import Cause, ExitCode, Failure
+from quantcal_worker.checkpoint.model_folder import ModelFolder
+from quantcal_worker.common import progress
+from quantcal_worker.common.digests import digest
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.engine.failures import LoadError, NoKernelError
+from quantcal_worker.engine.gpu_capability import UnfitGpuError, unservable_message
+from quantcal_worker.model.config import CONFIG
+from quantcal_worker.model.hashes import Stamp
+from quantcal_worker.statistics.ranges import Ranges
+from quantcal_worker.verification.audit import audit, damage_failure, file_hashes
+from quantcal_worker.verification.eval_run import EvalRun
+from quantcal_worker.verification.evaluations import evaluations_of
+from quantcal_worker.verification.launcher import Launcher
+from quantcal_worker.verification.result import VerificationResult, gather_results
+from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.work import DamagedWorkError
 
-_BROKEN = 0.5
-"""A draft's errors cost speed and never accuracy, so only a broken one fails a job."""
-_LEAST_AGREEMENT = 0.1
-"""Where the source finds many tokens about as likely, KL and perplexity stay low even for an
-unrelated model. The worst recipe in docs/limits.md still agrees on over half of the tokens."""
-
-
-def judge(measurement: Measurement, limits: Limits) -> list[Failure]:
-    """A cause comes before its symptoms."""
-    failures = [*measurement.failures, *_over_limits(measurement, limits)]
-    return failures or [*_unrelated(measurement.accuracy)]
-
-
-def excess(accuracy: Accuracy, limits: Limits) -> float:
-    """The share of the checkpoint's error that would have to go for it to pass."""
-    pairs = [
-        (limits.max_kl, accuracy.kl),
-        (math.log1p(limits.max_perplexity_increase), math.log1p(accuracy.perplexity_increase)),
-    ]
-    return max((1 - limit / found for limit, found in pairs if found > limit), default=0)
-
-
-def _over_limits(measurement: Measurement, limits: Limits) -> Iterator[Failure]:
-    accuracy, most = measurement.accuracy, limits.max_perplexity_increase
-    if accuracy and accuracy.kl > limits.max_kl:
-        yield Failure(
-            cause=Cause.KL_TOO_HIGH,
-            message=f"the KL divergence is {accuracy.kl:.4g}, above verification.maxKl of "
-            f"{limits.max_kl:g}",
-        )
-    if accuracy and accuracy.perplexity_increase > most:
-        yield _grew("perplexity", accuracy, f"verification.maxPerplexityIncrease of {most:g}")
-    if measurement.draft and measurement.draft.perplexity_increase > (most := max(most, _BROKEN)):
-        yield _grew("the MTP layer's perplexity", measurement.draft, f"its limit of {most:g}")
+_CHANGED: Final = "the checkpoint changed while it was being verified"
+_MISSING_SCALE: Final = re.compile(
+    r"(not initialized from checkpoint: .|or parameter named )'[\w.]*scale"
+)
 
 
-def _unrelated(accuracy: Accuracy | None) -> Iterator[Failure]:
-    if accuracy and accuracy.top1_agreement < _LEAST_AGREEMENT:
-        yield Failure(
-            cause=Cause.KL_TOO_HIGH,
-            message="the checkpoint diverges from its source: they agree on the likeliest token at "
-            f"only {accuracy.top1_agreement:.1%} of the positions, and every checkpoint must at "
-            f"{_LEAST_AGREEMENT:.0%}",
-        )
+def verify_checkpoint(
+    job: JobContext, model: ModelFolder, launcher: Launcher
+) -> VerificationResult:
+    lock, before = model.require_lock(), _stamps(model)
+    names, config = [name for name in lock.files if name != CONFIG], {CONFIG: model.config_hash}
+    # A checkpoint of format version 1 has no hashes. Its side files are still the source's.
+    copied = model.layout.side_files
+    written = {name: job.plan.source_files[name].sha256 for name in copied if name in names}
+    written |= {name: lock.hashes[name] for name in names if name in lock.hashes}
+    run = _first_run(job, written | config, digest(model.folder.uri, before)[:32])
+    is_remote = not model.folder.path
+    if is_remote and len(written) == len(names) and needs_engines(job, model):
+        result = _verify_while_downloading(run, model, launcher)
+        if result and before == _stamps(model):
+            return result
+    found = file_hashes(model.folder, names)
+    damaged = [n for n in names if n not in found or found[n] != written.get(n, found[n])]
+    result = _audit_and_evaluate(replace(run, hashes=found | config), model, damaged, launcher)
+    if before != _stamps(model):
+        raise StageError(Cause.STORAGE_FAULT, _CHANGED)
+    return result
 
 
-def _grew(what: str, accuracy: Accuracy, limit: str) -> Failure:
-    return Failure(
-        cause=Cause.PERPLEXITY_TOO_HIGH,
-        message=f"{what} went from {accuracy.base_perplexity:.4g} to {accuracy.perplexity:.4g}, "
-        f"an increase of {accuracy.perplexity_increase:.4g}, above {limit}",
-    )
+def _verify_while_downloading(
+    run: EvalRun, model: ModelFolder, launcher: Launcher
+) -> VerificationResult | None:
+    """Hashes each file as the engine's machine fetches it, so that it is read only once.
+
+    Returns None if a file is damaged or the audit fails. Hashing them all then tells why.
+    """
+    try:
+        result = _audit_and_evaluate(run, model, [], launcher)
+    except (DamagedWorkError, FileNotFoundError):
+        return None
+    return result if result.hashes else None
+
+
+def needs_engines(job: JobContext, model: ModelFolder) -> bool:
+    """Trusts the recorded hashes, since a file that differs from its hash fails with no engine."""
+    _, pending = gather_results(_first_run(job, model.require_lock().hashes))
+    return bool(pending or model.unwritten())
+
+
+def _first_run(job: JobContext, hashes: dict[str, str], copy_key: str = "") -> EvalRun:
+    assert job.plan.verification
+    return EvalRun(job, {}, hashes, copy_key, emulated=job.plan.verification.emulated)
+
+
+def _stamps(model: ModelFolder) -> dict[str, Stamp]:
+    present, names = model.folder.files(recursive=True), model.require_lock().files
+    return {name: Stamp.of(present[name]) for name in names if name in present}
+
+
+def _audit_and_evaluate(
+    run: EvalRun, model: ModelFolder, damaged: list[str], launcher: Launcher
+) -> VerificationResult:
+    ranges = Ranges.load(run.job.workspace.statistics(run.job.plan))
+    try:
+        scales = audit(model, ranges)
+    except StageError as error:
+        if error.cause.exit_code is not ExitCode.REJECTED:
+            raise
+        return VerificationResult([error.failure], damaged=damaged)
+    if damaged:
+        return VerificationResult([damage_failure(model.folder, damaged)], damaged=damaged)
+    try:
+        result = _evaluate(replace(run, scales=scales), launcher)
+    except UnfitGpuError as error:
+        result = VerificationResult([error.failure])
+    return replace(result, hashes=run.hashes)
+
+
+def _evaluate(first: EvalRun, launcher: Launcher) -> VerificationResult:
+    result, pending = gather_results(first)
+    while run := pending:
+        if not all(evaluation.has_source_result() for evaluation in evaluations_of(run)):
+            launcher.launch(replace(run, subject="source", emulated=None))
+        has_loaded = result.run is not None
+        if has_loaded:  # Then an error in loading the checkpoint again is no verdict on it.
+            launcher.launch(run)
+        elif failure := _serve_or_emulate(run, launcher):
+            return VerificationResult([failure])
+        result, pending = gather_results(first)
+        if pending and pending.mode == run.mode:
+            raise StageError(Cause.STORAGE_FAULT, _CHANGED)
+    return result
+
+
+def _serve_or_emulate(run: EvalRun, launcher: Launcher) -> Failure | None:
+    """Launches the checkpoint's first engine, and returns a failure if vLLM refuses to load it."""
+    try:
+        launcher.launch(run)
+        return None
+    except LoadError as error:
+        # Only the text is kept, because the traceback holds what the engine had loaded.
+        message, lacks_kernel = error.message, isinstance(error, NoKernelError)
+    if lacks_kernel and not run.emulated:
+        if not run.job.spec.verification.allow_emulation:
+            return Failure(cause=Cause.NOT_SERVABLE, message=unservable_message(message))
+        progress.warn(f"{message}. The checkpoint is emulated instead, and is not served")
+        return _serve_or_emulate(replace(run, emulated=message), launcher)
+    cause = Cause.SCALE_NOT_LOADED if _MISSING_SCALE.search(message) else Cause.NOT_SERVABLE
+    return Failure(cause=cause, message=message)

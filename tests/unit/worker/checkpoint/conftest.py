@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.models import write_tiny_model
-from tests.unit.worker.checkpoint.written import Written, write_checkpoint
+from tests.support.written import Written, write_checkpoint
 
 # FP8 blocks need k_proj to have 128 rows.
 MODELS = {

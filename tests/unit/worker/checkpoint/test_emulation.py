@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from quantcal_worker.checkpoint import modules
-from quantcal_worker.checkpoint.restoring import restore
-from quantcal_worker.stages.check import check
-from quantcal_worker.verification.rounding import Rounding, roundings
+from quantcal_worker.model.names import experts_of, site_of
+from quantcal_worker.quantization.dequantize import dequantize
+from quantcal_worker.quantization.fake_quant import FakeQuant, fake_quant_rules
+from quantcal_worker.workspace.context import JobContext
 from tests.support.jobs import load_spec
-from tests.unit.worker.checkpoint.written import PAIRS, PLAIN
+from tests.support.written import PAIRS, PLAIN
 
 
 @pytest.mark.parametrize(
@@ -25,25 +25,25 @@ def test_weights_and_inputs_are_what_the_loader_computes_with(shared, kind, sche
         written.tensors,
         written.decoded,
     )
-    restored = dict(restore(spec.quantization, stored, reversed(stored.items())))
+    layout = JobContext.open(spec).layout
+    restored = dict(dequantize(layout.plan, stored, reversed(stored.items())))
     assert restored.keys() == decoded.state.keys()
     for name, tensor in restored.items():
         assert torch.allclose(tensor.float(), decoded.state[name], rtol=1e-6, atol=0), name
 
-    blueprint = check(spec).blueprint
     groups = [
         group
-        for group in blueprint.selection.groups
-        if ".experts.0." in group.name or not modules.experts_of(group.name)
+        for group in layout.plan.modules.values()
+        if ".experts.0." in group.name or not experts_of(group.name)
     ]
     for group in groups:
-        site, member = modules.site_of(group.name), group.members[0]
+        site, member = site_of(group.name), group.members[0]
         static = (
             {site: decoded.input_scales[member].flatten().tolist()}
-            if group.method.is_static
+            if group.scheme.static_input
             else {}
         )
-        rule = roundings(blueprint, static).root.get(site)
+        rule = fake_quant_rules(layout, static).root.get(site)
         x = torch.randn(
             3, restored[f"{member}.weight"].shape[1], generator=torch.Generator().manual_seed(0)
         )
@@ -52,7 +52,7 @@ def test_weights_and_inputs_are_what_the_loader_computes_with(shared, kind, sche
 
 
 def test_a_cache_is_rounded_by_each_head_s_own_scale():
-    rule = Rounding(number="FP8", scales=[1, 0.001])
+    rule = FakeQuant(dtype="fp8", scales=[1, 0.001])
     keys = torch.tensor([[[17.0, 0.5], [17.0, 0.017]]])
     assert rule.apply(keys).flatten().tolist() == pytest.approx([16, 0.5, 0.448, 0.016])
     assert rule.on_rank(1, 2).scales == [0.001]

@@ -6,15 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from tests.support.decoding import decode
 from tests.support.models import write_tiny_model
-from tests.unit.worker.checkpoint.written import (
-    PAIRS,
-    PLAIN,
-    assert_within_half_a_step,
-    write_checkpoint,
-)
+from tests.support.written import PAIRS, PLAIN, assert_within_half_a_step, write_checkpoint
 
 LAYER = "model.layers.0"
 OUTPUT, EXPERT = f"{LAYER}.self_attn.o_proj", f"{LAYER}.mlp.experts.0.down_proj"
@@ -59,12 +54,12 @@ def test_slimquant_stores_a_sixteenth_of_the_step(holding):
 
 
 def test_a_fused_group_shares_its_largest_scale(holding):
-    peaks = {"mlp.gate": 1, "mlp.up": -4, "self_attn.q": 1, "self_attn.k": 4, "self_attn.v": 2}
-    starts = {f"{LAYER}.{name}_proj": [peak] for name, peak in peaks.items()}
+    amax = {"mlp.gate": 1, "mlp.up": -4, "self_attn.q": 1, "self_attn.k": 4, "self_attn.v": 2}
+    starts = {f"{LAYER}.{name}_proj": [value] for name, value in amax.items()}
     tensors = holding(starts, scheme="fp8-static").tensors
-    for module, (peak,) in starts.items():
+    for module, (value,) in starts.items():
         assert tensors[f"{module}.weight_scale"] == torch.tensor(4 / 448)
-        assert tensors[f"{module}.weight"].float()[0, 0] == 112 * peak
+        assert tensors[f"{module}.weight"].float()[0, 0] == 112 * value
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantcal_worker.checkpoint import layout
+from quantcal_worker.quantization import layout
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import contents
 from tests.support.models import write_tiny_model, written_tensors

@@ -1,12 +1,12 @@
-"""What would make a checkpoint wrong without a word."""
+"""Mistakes that would silently make a checkpoint wrong are prevented or refused."""
 
 import json
 
 import pytest
 
-from quantcal_worker.checkpoint.modules import is_quantizable
 from quantcal_worker.checkpoint.writer import Writer
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.families.base import Family
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.storage import Folder
@@ -26,8 +26,8 @@ FP8 = {"scheme": "fp8-dynamic", "errorFeedback": False}
     ],
 )
 def test_routers_indexers_and_towers_are_never_quantized(module):
-    assert not is_quantizable(module)
-    assert is_quantizable("model.layers.3.mlp.gate_proj")
+    assert not Family().is_quantizable(module)
+    assert Family().is_quantizable("model.layers.3.mlp.gate_proj")
 
 
 def test_a_source_that_is_quantized_under_text_config_is_refused(quantcal, job, model):
@@ -60,11 +60,11 @@ def test_a_shard_that_lands_as_another_job_takes_over_is_not_left_for_it(
     job, tmp_path, monkeypatch
 ):
     old, write_stream = prepare_and_merge(job(quantization=FP8)), Folder.write_stream
-    other = old.quantization.changed(ignore=["down_proj"])
+    other = old.quantization.replace(ignore=["down_proj"])
 
     def overtaken(folder, name, content):
         finished = [bytes(piece) for piece in content]
-        prepare(old.changed(quantization=other, output=old.output.changed(overwrite=True)))
+        prepare(old.replace(quantization=other, output=old.output.replace(overwrite=True)))
         write_stream(folder, name, finished)
 
     monkeypatch.setattr(Folder, "write_stream", overtaken)

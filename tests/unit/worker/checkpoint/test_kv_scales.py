@@ -3,7 +3,7 @@ import pytest
 from quantcal_worker.stages.quantize import quantize
 from tests.support.models import write_tiny_model
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN, Written, small_job
+from tests.support.written import PLAIN, Written, small_job
 
 BLOCKS = [f"model.layers.{layer}.self_attn" for layer in range(3)]
 
@@ -21,12 +21,12 @@ def checkpoint(tmp_path):
         sections = {"calibration": {"kvCache": {"granularity": granularity}}}
         settings = PLAIN | {"scheme": "fp8-static", "format": form, "kvCache": kv_cache}
 
-        def peaks(site):
+        def amax(site):
             block = site.replace(".mtp_block", "").partition(".attn.")[0]
             heads = scales_of(block, "k" if site.endswith("k_cache") else "v")
             return [448 * each for each in (heads if granularity == "per-head" else heads[1:])]
 
-        quantize(prepare_and_merge(small_job(tmp_path, model, sections, **settings), peaks))
+        quantize(prepare_and_merge(small_job(tmp_path, model, sections, **settings), amax))
         return Written(model, tmp_path / "out" / "model")
 
     return write

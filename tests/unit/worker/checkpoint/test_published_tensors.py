@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.checkpoint import layout
-from quantcal_worker.checkpoint.conversion import _finite
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.tensors import StoredTensor
+from quantcal_worker.checkpoint.conversion import check_finite
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.quantization import layout
 from tests.support.models import configure, to_fp8_blocks, write_tiny_model
-from tests.unit.worker.checkpoint.written import PLAIN, write_checkpoint
+from tests.support.written import PLAIN, write_checkpoint
 
 FP8 = {"scheme": "fp8-dynamic"} | PLAIN
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -50,16 +49,14 @@ def test_a_tied_head_that_differs_in_one_value_is_refused(model, quantcal, job):
 
 @pytest.mark.parametrize("embedding", [0.3, 0.6])
 def test_the_shards_keep_their_names_without_the_head(embedding):
-    def stored(share):
-        return StoredTensor("f", "BF16", (), 0, int(share * layout.SHARD_BYTES))
-
-    tensors = {f"model.layers.{n}.w": stored(0.3) for n in range(5)}
-    tensors[EMBEDDING] = head = stored(embedding)
-    before = layout.lay_out(tensors | {HEAD: head}, [], [])
-    after = layout.lay_out(tensors, [], [], head.size)
-    assert [shard.file for shard in after] == [shard.file for shard in before]
-    kept = [name for shard in after for section in shard.sections for name in section.kept]
-    assert sorted(kept) == sorted(tensors)
+    head = int(embedding * layout.SHARD_BYTES)
+    sizes = {EMBEDDING: head} | {
+        f"model.layers.{n}": layout.SHARD_BYTES * 3 // 10 for n in range(5)
+    }
+    before = layout.pack_into_shards({HEAD: head} | sizes, 0)
+    after = layout.pack_into_shards(sizes, head)
+    assert len(after) == len(before)
+    assert [name for shard in after for name in shard] == list(sizes)
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
@@ -94,7 +91,7 @@ def test_a_value_that_overflows_as_it_is_cast_is_not_published(tmp_path):
 def test_exactly_the_fp8_bytes_that_torch_takes_for_nan_are_refused():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     is_nan = values.float().isnan()
-    assert len(_finite("w", values[~is_nan])) == 254
+    assert len(check_finite("w", values[~is_nan])) == 254
     for value in values[is_nan].split(1):
         with pytest.raises(StageError):
-            _finite("w", value)
+            check_finite("w", value)

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from tests.support.models import write_tiny_model
 from tests.support.stored import LOW, inputs_of
-from tests.unit.worker.checkpoint.written import (
+from tests.support.written import (
     PAIRS,
     PLAIN,
     assert_within_half_a_step,
@@ -48,7 +48,7 @@ def test_plain_rounding_keeps_every_tensor_within_half_a_step(shared, kind, sche
     assert decoded.state.keys() == source.keys()
     projections = {name.removesuffix(".weight") for name in source if "_proj.weight" in name}
     assert decoded.codes.keys() == projections - {"model.layers.2.eh_proj"}
-    assert decoded.quantize_input.keys() == (set() if scheme == "w4a16" else decoded.codes.keys())
+    assert decoded.quantize_input.keys() == (set() if "a16" in scheme else decoded.codes.keys())
     assert_within_half_a_step(written, scheme)
     for name, exact in source.items():
         module, _, part = name.rpartition(".")
@@ -62,7 +62,7 @@ def test_plain_rounding_keeps_every_tensor_within_half_a_step(shared, kind, sche
 @pytest.mark.parametrize(("scheme", "form"), PAIRS)
 def test_steps_are_no_coarser_than_the_number_type_needs(shared, scheme, form):
     decoded = shared("moe", scheme, form, **PLAIN).decoded
-    largest = {"fp8": 448, "int": 127, "w4a": 7}[scheme[:3]]
+    largest = {"fp8": 448, "int": 127, "w8a": 127, "w4a": 7}[scheme[:3]]
     # Not fused, so each has scales of its own.
     for module in (name for name in decoded.codes if name.endswith(("o_proj", "down_proj"))):
         most = 127 if form == "slimquant" and ".experts." not in module else largest
@@ -133,7 +133,7 @@ def through_mlp(state, layer, block, x):
     return project("down", silu(project("gate", x)) * project("up", x))
 
 
-def test_both_halves_of_a_fold_are_written_biases_included(tmp_path):
+def test_both_sides_of_a_smoothing_mapping_are_written_biases_included(tmp_path):
     def enlarge(tensors):
         tensors["model.layers.0.mlp.up_proj.bias"] *= 20
 

@@ -1,4 +1,4 @@
-"""The forms in which models are published."""
+"""A source gives a sound checkpoint in each of the forms in which models are published."""
 
 import json
 import shutil
@@ -9,13 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import breaking
 from tests.support.models import write_tiny_model
-from tests.unit.worker.checkpoint.written import (
-    PLAIN,
-    assert_within_half_a_step,
-    write_checkpoint,
-)
+from tests.support.written import PLAIN, assert_within_half_a_step, write_checkpoint
 
-INT8 = {"scheme": "int8-dynamic", "errorFeedback": False}
+INT8 = {"scheme": "int8-dynamic", "clipping": False, "errorFeedback": False}
 
 
 def test_a_source_in_many_files_gives_the_same_bytes(tmp_path, model):

@@ -1,16 +1,17 @@
-"""Sharing the work, restarting it, and failing in the middle of it."""
+"""Writers can share the work, restart it, and fail in the middle of it."""
 
 import pytest
 
-from quantcal_worker.checkpoint import conversion, layout
-from quantcal_worker.checkpoint.inventory import Inventory
+from quantcal_worker.checkpoint import conversion
+from quantcal_worker.model.weights import WeightReader
+from quantcal_worker.quantization import layout
 from quantcal_worker.stages.quantize import quantize
-from tests.support.jobs import contents, without_claim
+from tests.support.jobs import contents, without_lock
 from tests.support.models import write_tiny_model
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN, small_job, write_checkpoint
+from tests.support.written import PLAIN, small_job, write_checkpoint
 
-INT8 = {"scheme": "int8-dynamic", "format": "ascend", "errorFeedback": False}
+INT8 = {"scheme": "int8-dynamic", "format": "ascend", "clipping": False, "errorFeedback": False}
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,7 @@ def test_refined_weights_are_the_same_bytes_for_any_parallelism(tmp_path, model)
 def test_a_tensor_that_is_copied_in_pieces_is_the_same_bytes(tmp_path, monkeypatch):
     model = write_tiny_model(tmp_path / "source", "qwen3_moe")
     whole = contents(write_checkpoint(tmp_path / "whole", model, **INT8).folder)
-    monkeypatch.setattr(conversion, "_COPIED_AT_ONCE", 1000)
+    monkeypatch.setattr(conversion, "_BYTES_COPIED_AT_ONCE", 1000)
     assert contents(write_checkpoint(tmp_path / "pieces", model, **INT8).folder) == whole
 
 
@@ -52,7 +53,7 @@ def test_a_restart_redoes_only_the_missing_files(tmp_path, model):
 
 def test_a_failure_inside_a_file_leaves_nothing_of_it(tmp_path, model, monkeypatch):
     spec, folder = prepare_and_merge(small_job(tmp_path, model, **INT8)), tmp_path / "out/model"
-    error, load = ZeroDivisionError("its own"), Inventory.load
+    error, load = ZeroDivisionError("its own"), WeightReader.load
 
     def failing(self, name, rows=None):
         if name == "model.layers.1.self_attn.o_proj.weight":
@@ -60,13 +61,13 @@ def test_a_failure_inside_a_file_leaves_nothing_of_it(tmp_path, model, monkeypat
         return load(self, name, rows)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Inventory, "load", failing)
+        patch.setattr(WeightReader, "load", failing)
         with pytest.raises(ZeroDivisionError) as caught:
             quantize(spec)
     assert caught.value is error
-    left = without_claim(folder)
+    left = without_lock(folder)
     quantize(spec)
-    clean = without_claim(folder)
+    clean = without_lock(folder)
     assert left.items() < clean.items()
     assert "config.json" not in left
     assert any(b"layers.0.self_attn.o_proj" in content for content in left.values())

@@ -65,13 +65,13 @@ def test_a_bad_spec(refusal, job, sections, words):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (b'{"input_ids": [1, 2', "not valid JSON"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"input_ids": [1, 2', "the row is not valid JSON"),
+        (b'{"text": "caf\xe9"}', "the row is not UTF-8"),
         (b"[1, 2]", "a row must be a JSON object"),
         (
             b'{"prompt": "hi"}',
             "a row needs `text`, `messages`, `conversations`, `input_ids` or a pair such as "
-            "`prompt` and `completion`, and this has prompt",
+            "`prompt` and `completion`, but the data has prompt",
         ),
         (b'{"input_ids": [1, 2.5]}', "`input_ids` must be a list of whole numbers"),
         (b'{"input_ids": [1, true]}', "`input_ids` must be a list of whole numbers"),

@@ -3,10 +3,10 @@ import itertools
 import pytest
 
 from quantcal_api.spec import Spec
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.samples import samples_after
 from quantcal_worker.dataset.tokens import Encoder
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
 from tests.support.models import write_tiny_model
 from tests.unit.worker.dataset.tiny import write_tokenizer
 

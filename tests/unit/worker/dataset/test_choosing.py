@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset import limits
-from quantcal_worker.errors import StageError
 from tests.support.saving import array, jsonl, parquet, table
 
 
@@ -33,6 +33,7 @@ def test_a_folder_or_a_glob_is_read_in_the_order_of_its_names(read, refused, sav
     assert read(folder / "**/*.json*") == [[1], [3], [0]]
     assert read(folder / "a [1]") == read(folder / "*/*.json") == [[1]]
     assert read(folder / "a [1]/*.json") == read(folder / "[a]*/*.json") == [[1]]
+    assert "`**` only between slashes" in refused(folder / "**.jsonl")
     assert f"no dataset file at {folder}/*.csv" in refused(folder / "*.csv")
 
     (folder / "copy.csv").write_bytes(table(numbered(9)))
@@ -64,7 +65,7 @@ def drawn(count, seed):
     return sorted(range(count), key=lambda _: draw())
 
 
-def test_a_seed_draws_the_same_rows_from_any_container_and_any_sharding(read, save):
+def test_a_seed_draws_the_same_rows_from_any_format_and_any_sharding(read, save):
     rows = numbered(*range(200))
     for files in (
         {"a.jsonl": jsonl(rows)},
@@ -79,7 +80,9 @@ def test_a_seed_draws_the_same_rows_from_any_container_and_any_sharding(read, sa
 @pytest.mark.parametrize("write", [jsonl, parquet])
 def test_later_rows_make_up_for_skipped_ones_and_the_next_are_unused(read, save, seed, write):
     # So few are good that a seeded sample takes several passes.
-    path = save({"rows": write(numbered(*(n if n % 10 == 9 else -1 for n in range(300))))})
+    path = save(
+        {f"a.{write.__name__}": write(numbered(*(n if n % 10 == 9 else -1 for n in range(300))))}
+    )
     order = drawn(300, seed) if seed else list(range(300))
     good = [number for number in order if number % 10 == 9]
     options = {"seed": seed, "skip_bad_rows": True}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from tests.support.saving import array, jsonl, parquet, table, zstd
 
 ROUNDS = 60

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from tests.storage.hub import point_client_at
 from tests.support.jobs import load_spec, write_job
 from tests.support.loopback import Handler, serving
 from tests.support.saving import jsonl, parquet
@@ -34,6 +35,8 @@ class Hub(Handler):
             return self.listing(url, f"{folder}/".lstrip("/"))
         if (name := path.removeprefix(f"/datasets/org/name/resolve/{COMMIT}/")) != path:
             return 302, b"", {"Location": f"/cdn/{list(files).index(name)}"}
+        if self.command == "HEAD":
+            return 200, b"", {}
         if path.startswith("/cdn/"):
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             self.state.sent += last + 1 - first
@@ -60,11 +63,7 @@ def hub(monkeypatch, tmp_path):
     state = SimpleNamespace(files={}, configs=None, sent=0)
     monkeypatch.setattr(Hub, "state", state)
     with serving(Hub) as endpoint:
-        # What HF_ENDPOINT and others do. The client reads them only when it is imported.
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+        point_client_at(monkeypatch, tmp_path, endpoint)
         monkeypatch.setenv("HF_TOKEN", "hf_test")
         yield state
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.quantize import quantize
 from tests.support.jobs import load_spec, write_job

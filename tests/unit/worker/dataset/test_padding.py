@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from quantcal_api.spec import Spec
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.samples import read_samples
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.model.source import SourceModel
 from tests.support.saving import jsonl
 from tests.unit.worker.dataset.tiny import BOS, ids_of, write_tokenizer
 

@@ -40,40 +40,52 @@ def test_the_same_rows_are_accepted_in_any_form_and_a_bad_one_is_named_before_an
 
 
 FILES = {
-    "a.jsonl": (b'{"text": "a",\n{"text": "b"}', "a.jsonl, line 1: not valid JSON"),
-    "a.json": (array([GOOD, {"text": 1}], indent=1), "line 5, row 2: `text` must be a string"),
-    "b.json": (b'[{"text": "a"},\n{"text": b}]', "b.json, line 2: row 2 is not valid JSON"),
-    "c.json": (b'[{"text": "a"}', "the array is not closed"),
-    "d.json": (b'["a", "b"]\n["c", "d"]', "line 2: more follows the array"),
+    "a.jsonl": (b'{"text": "a",\n{"text": "b"}', "a.jsonl, line 1: the row is not valid JSON"),
+    "a.json": (array([GOOD, {"text": 1}], indent=1), "a.json, row 2: `text` must be a string"),
+    "b.json": (b'[{"text": "a"},\n{"text": b}]', "b.json, row 2: the row is not valid JSON"),
+    "c.json": (
+        b'[{"text": "a"}',
+        "row 2: the row is not valid JSON (Expecting value)",
+    ),
+    "d.json": (b'["a", "b"]\n["c", "d"]', "something follows the array"),
     "e.json": (array({"data": [GOOD]}), "the rows are inside `data`"),
     "f.json": (b"[]", "has no rows"),
     "g.jsonl": (b"", "has no rows"),
     "h.jsonl": (jsonl([GOOD]).decode().encode("utf-16-le"), "save it as UTF-8"),
-    "i.jsonl": (b"version https://git-lfs.github.com/spec/v1", "run git lfs pull"),
-    "j.jsonl": (b'{"text": "\\ud83d"}', "line 1: '\\ud83d' is half of a character"),
-    "a.jsonl.gz": (gzip.compress(jsonl([GOOD]))[:-9], "is damaged or cut short"),
-    "a.jsonl.zst": (zstd(jsonl([GOOD]))[:-3], "is damaged or cut short"),
+    "j.jsonl": (b'{"text": "\\ud83d"}', "line 1: the text holds '\\ud83d', an unpaired UTF-16"),
+    "g.json": (array([GOOD, {"text": "\ud83d!"}]), "row 2: the text holds '\\ud83d'"),
+    "i.json": ('["a", "café"]'.encode("cp1252"), "row 2: the row is not UTF-8 text"),
+    "m.jsonl": (array([GOOD]), "begins as an array or indented JSON: set `format` to json"),
+    "n.jsonl": (jsonl([GOOD], indent=1), "begins as an array or indented JSON"),
+    "f.txt": ("one\ntwo".encode("utf-32"), "save it as UTF-8"),
+    "g.txt": ("one\ntwo".encode("utf-16-be"), "save it as UTF-8"),
+    "h.txt": (gzip.compress(b"one"), "end its name in .gz or .zst"),
+    "i.txt": (b"version https://git-lfs.github.com/spec/v1", "run git lfs pull"),
+    "a.txt.gz": (b"one\ntwo", "is damaged, cut short or misnamed"),
+    "a.jsonl.gz": (gzip.compress(jsonl([GOOD]))[:-9], "is damaged, cut short or misnamed"),
+    "a.jsonl.zst": (zstd(jsonl([GOOD]))[:-3], "is damaged, cut short or misnamed"),
     "a.parquet": (parquet([GOOD, {"text": None}]), "a.parquet, row 2: `text` is null"),
     "b.parquet": (parquet([GOOD])[:-9], "cannot be read as Parquet"),
-    "c.parquet": (parquet([{"id": 1, "body": "a"}]), "this has id, body: set `column`"),
+    "c.parquet": (parquet([{"id": 1, "body": "a"}]), "the data has id, body: set `column`"),
     "a.csv": (b'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: the row has 3 cells and the header 2"),
-    "b.csv": (b'id,text\n1,"a\n2,b\n', "b.csv, line 2: not valid CSV"),
+    "b.csv": (b'id,text\n1,"a\n2,b\n', "b.csv, line 2: the row is not valid CSV"),
     "c.csv": (b"1,Once upon a time\n", "the first line must name the columns"),
     "d.csv": (b"text,Text\na,b\n", "two columns named `text`"),
-    "e.csv": ("text\ncafé".encode("cp1252"), "line 2: not UTF-8 text"),
+    "e.csv": ("text\ncafé".encode("cp1252"), "line 2: the row is not UTF-8 text"),
     "f.csv": (table([{"messages": '[{"role": '}]), "`messages` holds text that is not valid JSON"),
     "g.csv": (b"id,text,\n1,hello, world\n", "line 2: the row has 3 cells and the header 2"),
     "h.csv": (table([{"messages": f"[{HI[0]}\n {HI[0]}]"}]), "an array as NumPy prints it"),
     "k.jsonl": (jsonl([{"prompt": " ", "completion": "", "system": "a"}]), "the row is empty"),
     "l.jsonl": (jsonl([{"prompt": "a", "completion": float("nan")}]), "`completion` is null"),
-    "a.tsv": (b'id\ttext\n1\t"a\n2\tb\nc', "a.tsv, line 4: the row has 1 cells"),
+    "a.tsv": (b'id\ttext\n1\t"a\n2\tb\nc', "a.tsv, line 2: the row is not valid CSV"),
+    "b.tsv": (b'id\ttext\n1\t"a\n2\tb\n3\t6 ft 2"', "line 2: a quote joins 3 lines"),
+    "c.tsv": (b'id\ttext\n1\t"Hello" she said', "line 2: the row is not valid CSV"),
     "c.txt": (b"Prompt\tResponse\tSource URL\na\tb\tc", "begins as a table"),
     "d.txt": (b'"id","text"\n1,a', "begins as a table"),
     "e.txt": (array(["a", "b"], indent=1), "begins as JSON"),
     "a.txt": (jsonl([GOOD]), "begins as JSON: set `format` to json or text"),
     "b.txt": (b"prompt\tcompletion\na\tb", "begins as a table: set `format` to csv or text"),
     "a.dat": (b"Some words", "does not tell its format: set `format`"),
-    "a.xlsx": (b"PK\x03\x04", "save it as CSV"),
 }
 
 
@@ -132,7 +144,7 @@ def test_a_bad_chat(refused, save, fields, words):
     assert words in refused(save({"a.jsonl": jsonl([{"messages": HI} | fields])}))
 
 
-def test_a_row_past_a_limit_is_refused_in_every_container(refused, save, monkeypatch):
+def test_a_row_past_a_limit_is_refused_in_every_format(refused, save, monkeypatch):
     for name in ("a.json", "a.jsonl"):
         deep = b'{"text": ' + b"[" * 100_000
         assert limits.TOO_DEEP in refused(save({name: b"[" * (name == "a.json") + deep}))
@@ -145,7 +157,8 @@ def test_a_row_past_a_limit_is_refused_in_every_container(refused, save, monkeyp
 
 
 def test_a_decompression_bomb_is_refused(refused, save, monkeypatch):
-    bomb = zstd(b" " * 2**20 + b"\n") * 10_000
+    monkeypatch.setattr(limits, "FREE_EXPANSION", 2**20)
+    bomb = zstd(b" " * 2**20 + b"\n") * 100
     assert "as a decompression bomb does" in refused(save({"a.jsonl.zst": bomb}))
     # Short lines would take long to reach that size.
     monkeypatch.setattr(limits, "BLANK_LINES", 10)

@@ -9,7 +9,7 @@ import math
 import pyarrow
 import pytest
 
-from quantcal_worker.dataset.containers import json_values
+from quantcal_worker.dataset.readers import json_values
 from tests.support.saving import array, as_text, jsonl, parquet, table, zstd
 from tests.unit.worker.dataset.tiny import BOS, ids_of
 
@@ -39,7 +39,7 @@ def alpaca(request, answer, names=("instruction", "input", "output")):
 
 
 SHARE = ("from", "value")
-FORMS = {
+ROW_FORMATS = {
     "text": lambda q, a: {"text": rendered(q, a)},
     "text with BOS": lambda q, a: {"text": "<s>" + rendered(q, a)},
     "applied_message": lambda q, a: {"applied_message": "<s>" + rendered(q, a), "text": "no"},
@@ -92,7 +92,7 @@ def utf16(content, order="le"):
     return ("\ufeff" + crlf(content).decode()).encode(f"utf-16-{order}")
 
 
-CONTAINERS = {
+FILE_FORMATS = {
     "a.jsonl": jsonl,
     "a.json": array,
     "a.csv": table,
@@ -107,21 +107,14 @@ SPELLINGS = {
     "a.csv.gz": lambda rows: gzip.compress(table(rows)),
     "members.jsonl.gz": lambda rows: b"".join(gzip.compress(jsonl([row])) for row in rows),
     "frames.jsonl.zstd": lambda rows: b"".join(zstd(jsonl([row])) for row in rows),
-    "packed but not named so.jsonl": lambda rows: gzip.compress(jsonl(rows)),
-    "named so but not packed.jsonl.gz": jsonl,
     "groups.parquet.gzip": lambda rows: parquet(rows, row_group_size=2, compression="gzip"),
     "A.JSONL": jsonl,
     "A.CSV.GZ": lambda rows: gzip.compress(table(rows)),
-    "no extension": jsonl,
-    "parquet with none": parquet,
     "100% [final] #2?.ndjson": jsonl,
-    "array.jsonl": array,
     "lines.json": jsonl,
     "pretty.json": lambda rows: crlf(array(rows, indent=2)),
-    "pretty.jsonl": lambda rows: jsonl(rows, indent=2),
-    "commas.jsonl": lambda rows: jsonl(rows).replace(b"\n", b",\n"),
-    "last comma.json": lambda rows: array(rows)[:-1] + b",]",
-    "one line.jsonl": lambda rows: jsonl(rows).replace(b"\n", b""),
+    "pretty values.json": lambda rows: jsonl(rows, indent=2),
+    "one line.json": lambda rows: jsonl(rows).replace(b"\n", b""),
     "bom.jsonl": lambda rows: codecs.BOM_UTF8 + crlf(jsonl(rows)),
     "joined.jsonl": lambda rows: b"".join(codecs.BOM_UTF8 + jsonl([row]) for row in rows),
     "powershell.jsonl": lambda rows: utf16(jsonl(rows)),
@@ -139,13 +132,15 @@ SPELLINGS = {
 }
 
 
-def test_every_form_container_and_spelling_gives_the_same_tokens(read, save):
+def test_every_row_format_file_format_and_spelling_gives_the_same_tokens(read, save):
     expected = [ids_of(rendered(*pair)) for pair in PAIRS]
-    cases = [(form, name) for form in FORMS for name in CONTAINERS]
+    cases = [(form, name) for form in ROW_FORMATS for name in FILE_FORMATS]
     cases += [(form, name) for form in ("text", "ShareGPT", "Alpaca") for name in SPELLINGS]
     wrong = {}
     for form, name in cases:
-        path = save({name: (CONTAINERS | SPELLINGS)[name]([FORMS[form](*pair) for pair in PAIRS])})
+        path = save(
+            {name: (FILE_FORMATS | SPELLINGS)[name]([ROW_FORMATS[form](*pair) for pair in PAIRS])}
+        )
         try:
             got = read(path, column="body" if form.startswith("column") else None)
         except Exception as error:
@@ -168,18 +163,43 @@ def test_plain_text_has_a_row_on_each_line(read, save):
     assert read(save({"a.md": content}), format="text") == [ids_of(line) for line in lines]
 
 
-@pytest.mark.parametrize("write", [array, parquet])
+@pytest.mark.parametrize("write", [jsonl, parquet])
 def test_the_nan_of_an_empty_cell_is_not_a_word(read, save, write):
-    path = save({"rows": write([{"instruction": "a", "input": math.nan, "output": "b"}])})
+    path = save(
+        {f"a.{write.__name__}": write([{"instruction": "a", "input": math.nan, "output": "b"}])}
+    )
 
     assert read(path) == [ids_of("<user>a<assistant>b")]
 
 
-def test_between_tabs_a_quote_that_no_tool_escaped_is_text(read, save):
-    texts = ['"An opening quote', "second", 'he is 6 ft 2"', '"Hello" she said', '"Never closed']
-    lines = [f"{number}\t{text}\n" for number, text in enumerate(texts)]
+@pytest.mark.parametrize("write", [array, jsonl, parquet])
+def test_format_names_what_the_extension_does_not(read, save, write):
+    name = "json" if write is array else write.__name__
 
-    assert read(save({"a.tsv": "".join(["id\ttext\n", *lines]).encode()})) == [*map(ids_of, texts)]
+    assert read(save({"rows": write([{"text": "a"}])}), format=name) == [ids_of("a")]
+
+
+def test_a_fault_in_a_json_array_after_the_last_row_in_use_does_no_harm(read, save):
+    path = save({"a.json": b'["a", "b", oops, "c"]'})
+
+    assert read(path, samples=2) == [ids_of("a"), ids_of("b")]
+
+
+def test_brackets_in_a_string_are_not_nesting(read, save, monkeypatch):
+    texts = ['\\"' + "[" * 600 + "\\", "{" * 600]
+    monkeypatch.setattr(json_values, "_BLOCK", 7)
+
+    assert read(save({"a.json": array(texts)}), length=999) == [*map(ids_of, texts)]
+
+
+def test_an_empty_shard_is_passed_over(read, save):
+    assert read(save({"a.json": b"", "b.jsonl": b"", "c.json": array(["a"])})) == [ids_of("a")]
+
+
+def test_numbers_in_a_json_array_are_those_of_json_lines(read, save):
+    row = tool_chat({"name": "f"}, {"a": 2**70, "b": 0.1, "c": 1e22, "d": 1.0})
+
+    assert read(save({"a.json": array([row])})) == read(save({"a.jsonl": jsonl([row])}))
 
 
 def test_tools_and_their_calls_reach_the_template_as_objects(read, save):
@@ -210,7 +230,7 @@ def test_tools_and_their_calls_reach_the_template_as_objects(read, save):
         {"messages": anthropic, "tools": tools},
         {"conversations": share_gpt, "tools": json.dumps(tools)},
     ):
-        for name, write in CONTAINERS.items():
+        for name, write in FILE_FORMATS.items():
             assert read(save({name: write([row | settings])})) == [expected], name
 
 
@@ -238,7 +258,7 @@ def test_rows_that_have_been_through_arrow_lose_the_nulls_and_the_order_that_it_
     ]
     exported = pyarrow.Table.from_pylist(rows).to_pylist()
     assert exported != rows
-    for name, write in CONTAINERS.items():
+    for name, write in FILE_FORMATS.items():
         assert read(save({name: write(rows)})) == expected, name
         assert read(save({name: write(exported)})) == expected, name
 
@@ -281,17 +301,17 @@ def test_a_field_beside_the_messages_that_is_no_turn_and_no_tool_is_ignored(read
     assert read(save({"a.jsonl": jsonl([row])})) == [ids_of("<user>a")]
 
 
-def test_a_table_may_mix_forms(read, save):
+def test_a_table_may_mix_row_formats(read, save):
     rows = [{"messages": None, "text": "a"}, {"messages": [{"role": "user", "content": "b"}]}]
     for name in ("a.parquet", "a.csv", "a.jsonl"):
-        assert read(save({name: CONTAINERS[name](rows)})) == [ids_of("a"), ids_of("<user>b")]
+        assert read(save({name: FILE_FORMATS[name](rows)})) == [ids_of("a"), ids_of("<user>b")]
 
 
-def test_a_json_array_reads_the_same_wherever_its_window_ends(read, save, monkeypatch):
+def test_a_json_array_reads_the_same_wherever_a_block_ends(read, save, monkeypatch):
     rows = [
-        {"text": f"é🙂\\{n}", "score": -float("inf"), "n": [1e-5, True, None]} for n in range(9)
+        {"text": f'é🙂\\ud83d\\🙂"{n}', "score": -1.5, "n": [1e-5, True, None]} for n in range(9)
     ]
     path = save({"a.json": array(rows, indent=1)})
-    for window in range(1, 40):
-        monkeypatch.setattr(json_values, "_WINDOW", window)
+    for size in range(1, 40):
+        monkeypatch.setattr(json_values, "_BLOCK", size)
         assert read(path) == [ids_of(row["text"]) for row in rows]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.jobs import write_spec
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.written import PLAIN
 
 
 @pytest.fixture

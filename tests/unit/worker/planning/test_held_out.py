@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning import held_out
-from quantcal_worker.planning.shared_starts import SharedStarts
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.planning import rows
+from quantcal_worker.planning.shared_prefixes import SharedStarts
 from quantcal_worker.stages.check import check
 from tests.support.jobs import load_spec, write_job
 from tests.support.rows import token_rows, write_rows
@@ -16,7 +16,7 @@ from tests.unit.worker.dataset.tiny import ids_of, write_tokenizer
 
 ROWS = token_rows([41] * 100)
 """Each has 40 predicted tokens, so 26 of them reach 1,024."""
-BUILT_IN = Path(held_out.__file__).with_name("texts.jsonl")
+BUILT_IN = Path(rows.__file__).with_name("texts.jsonl")
 TEXTS = [json.loads(line) for line in BUILT_IN.read_text().splitlines()]
 EARLIER = {"calibration": {"from": "out/calibration"}, "output": {"uri": "new"}}
 
@@ -130,7 +130,7 @@ def test_too_few_rows_and_no_tokenizer_are_refused(job, rows):
 def test_no_dataset_and_no_tokenizer_are_refused(job):
     prepare_and_merge(job(ROWS, 2))
     with pytest.raises(StageError, match=r"the job has 0\. The built-in text cannot be used"):
-        check(load_spec(job(ROWS, 2, **EARLIER)).changed(dataset=None))
+        check(load_spec(job(ROWS, 2, **EARLIER)).replace(dataset=None))
 
 
 def test_a_named_dataset_is_used_as_given_however_small(job, tmp_path):
@@ -163,11 +163,11 @@ def test_the_rows_that_an_earlier_job_held_back_serve_the_next_one(job):
 def test_recorded_rows_are_known_in_any_order_and_at_any_cut(job, asked, first, second):
     spec = load_spec(job(ROWS, 10, dataset={"seed": 1, "maxLength": first}))
     source = SourceModel(spec.model, spec.storage)
-    earlier = held_out.choose_rows(spec, source)
+    earlier = rows.choose_rows(spec, source)
     drawn = [ids.tolist() for ids in earlier.calibration.ids]
     spec = load_spec(job(ROWS, 10, asked | {"maxLength": second}, **EARLIER))
 
-    judged = held_out.choose_rows(spec, source, 10, earlier.digests).held_out.samples
+    judged = rows.choose_rows(spec, source, 10, earlier.digests).held_out.samples
 
     assert [ids.tolist() for ids in judged] == [r[:second] for r in ROWS if r[:first] not in drawn]
 
@@ -184,7 +184,7 @@ def test_an_earlier_job_s_rows_are_known_without_its_dataset(job):
     drawn = chosen(first)[1]
     prepare_and_merge(first)
     spec = load_spec(job(ROWS, 10, {"uri": "rows.jsonl", "samples": 90}, **EARLIER))
-    judged = [row.tolist() for row in check(spec.changed(dataset=None)).held_out]
+    judged = [row.tolist() for row in check(spec.replace(dataset=None)).held_out]
     assert judged == [row for row in ROWS if row not in drawn]
 
 

@@ -7,18 +7,19 @@ import shutil
 
 import pytest
 
-from quantcal_worker.checkpoint import layout
-from quantcal_worker.errors import StageError
-from quantcal_worker.source.origin import FolderOrigin
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.origin import FolderOrigin
+from quantcal_worker.quantization import layout
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.prepare import prepare_again
 from quantcal_worker.stages.quantize import quantize
+from quantcal_worker.workspace.context import JobContext
 from tests.support.injected import LOOSE
-from tests.support.jobs import LENGTHS, artifact, load_spec, without_claim
+from tests.support.jobs import LENGTHS, artifact, load_spec, without_lock
 from tests.support.models import write_tiny_model
 from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.written import PLAIN
 
 FP8 = {"scheme": "fp8-static"} | PLAIN
 WEIGHTS = "model.safetensors"
@@ -100,9 +101,9 @@ def as_format_1_stored_it(spec, out):
     fingerprint = digest(identity, plan.tokens, plain(plan.engine), list(map(plain, plan.units)))
     side_files = {name: stamps[name] for name in ("LICENSE", "prod.env")}
     recipes = {"calibration": digest({}), "model": digest({}, plain(spec.quantization), side_files)}
-    for role, recipe in recipes.items():
-        path = out / role / f".quantcal-{role}.json"
-        listed = json.loads(path.read_text())["files"] + (["prod.env"] if role == "model" else [])
+    for kind, recipe in recipes.items():
+        path = out / kind / f".quantcal-{kind}.json"
+        listed = json.loads(path.read_text())["files"] + (["prod.env"] if kind == "model" else [])
         path.write_text(
             json.dumps(
                 {"formatVersion": 1, "fingerprint": fingerprint, "recipe": recipe, "files": listed}
@@ -132,14 +133,14 @@ def released(job, quantcal, engines, model, tmp_path):
 def test_results_of_format_1_are_their_jobs_and_are_then_known_by_content(
     released, quantcal, engines, model, tmp_path
 ):
-    before = without_claim(tmp_path / "out/model")
+    before = without_lock(tmp_path / "out/model")
     result = quantcal("run", released)
     assert (result.exit_code, engines.calibrated) == (0, []), result.stderr
     assert "was published with prod.env" in result.stderr
     os.utime(model / WEIGHTS)
     os.utime(model / "LICENSE")
     assert quantcal("run", released).exit_code == 0
-    assert (without_claim(tmp_path / "out/model"), len(engines)) == (before, 2)
+    assert (without_lock(tmp_path / "out/model"), len(engines)) == (before, 2)
     change_one_bit(model)
     assert "another model" in quantcal("run", released).stderr
 
@@ -174,8 +175,8 @@ def test_a_checkpoint_of_format_1_that_lost_a_shard_is_written_whole_in_todays_l
 
 def test_planning_again_for_format_1_begins_no_replacement(released, rows, tmp_path):
     spec = load_spec(released)
-    stored = check(spec).plan.changed(format_version=1, recipe="")
+    stored = check(spec).plan.replace(format_version=1, recipe="")
     write_token_rows(rows, LENGTHS, seed=1)
     with pytest.raises(StageError, match="other data"):
-        prepare_again(spec, stored)
+        prepare_again(JobContext.open(spec, stored))
     assert not (tmp_path / "out/work/next").exists()

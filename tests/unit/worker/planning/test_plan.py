@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from benchmarks.workloads import HY3
-from quantcal_worker.errors import StageError
-from quantcal_worker.planning.held_out import choose_rows
-from quantcal_worker.planning.limits import check_tensor_parallel
-from quantcal_worker.source.config import ModelConfig
-from quantcal_worker.source.model import SourceModel
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.config import ModelConfig
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.model.tensor_parallel import check_tensor_parallel
+from quantcal_worker.planning.rows import choose_rows
 from quantcal_worker.stages.check import check
 from tests.support import breaking
 from tests.support.jobs import LENGTHS, load_spec

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from tests.support.jobs import contents, without_claim
+from tests.support.jobs import contents, without_lock
 from tests.support.models import (
     configure,
     write_tiny_model,
 )
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.written import PLAIN
 
 FP8 = {"scheme": "fp8-static"} | PLAIN
 
@@ -31,7 +31,7 @@ def test_a_copy_of_the_model_gets_the_first_job_s_checkpoint(
 
     result = quantcal("run", reusing("out/calibration", copy))
     assert result.exit_code == 0, result.stderr
-    assert without_claim(tmp_path / "new/model") == without_claim(tmp_path / "out/model")
+    assert without_lock(tmp_path / "new/model") == without_lock(tmp_path / "out/model")
     assert contents(earlier) == before
     written = sorted(path.name for path in (tmp_path / "new").iterdir())
     assert written == ["model", "report.html", "report.json", "work"]

@@ -10,7 +10,7 @@ import yaml
 from benchmarks.angelslim_peer import empty_stats, hooks
 from tests.support.families import EXPERTS, HEAD_SIZE, KV_HEADS, LAYERS
 from tests.support.models import write_tiny_model, written_tensors
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.written import PLAIN
 from tests.unit.worker.dataset.tiny import write_tokenizer
 
 FP8 = {"scheme": "fp8-static"} | PLAIN
@@ -135,7 +135,11 @@ def test_ranges_alone_are_enough_for_rounding_to_nearest(theirs, moe, reusing, q
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("activation", lambda e: e | {"model.layers.2.mlp.gate": RANGE}, "they have layer 2"),
+        (
+            "activation",
+            lambda e: e | {"model.layers.2.mlp.gate": RANGE},
+            "the statistics have layer 2",
+        ),
         ("moe_expert", without("layers.1."), "the model has experts in layer 1"),
         ("moe_expert", without("experts.3."), "has 3 experts"),
         (
@@ -160,7 +164,7 @@ def test_keys_that_do_not_fit_are_refused(theirs, moe, reusing, refusal, file, c
 
 
 def test_a_dense_model_does_not_fit_a_sparse_one_s_keys(theirs, reusing, refusal):
-    assert "they have experts in layer 0" in refusal(reusing(theirs))
+    assert "the statistics have experts in layer 0" in refusal(reusing(theirs))
 
 
 def test_statistics_that_change_make_another_run(theirs, moe, reusing, quantcal, refusal):

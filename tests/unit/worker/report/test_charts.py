@@ -1,6 +1,6 @@
 import pytest
 
-from quantcal_worker.report import axes, charts, formats
+from quantcal_worker.report import axes, charts, formatting
 from quantcal_worker.report.calibration import Layer
 
 
@@ -35,13 +35,12 @@ def test_the_heat_map_shades_by_the_layers_mean_and_marks_the_starved():
 @pytest.mark.parametrize(
     ("write", "value", "text"),
     [
-        (formats.number, 0.012345, "0.0123"),
-        (formats.number, 12345.6, "12,346"),
-        (formats.number, 3e30, "3.00e+30"),
-        (formats.change, -0.25, "\N{MINUS SIGN}25.0%"),
-        (formats.change, 0, "0%"),
-        (formats.size, 590e9, "590 GB"),
-        (formats.seconds, 4.24, "4.2"),
+        (formatting.number, 0.012345, "0.0123"),
+        (formatting.number, 12345.6, "12,346"),
+        (formatting.number, 3e30, "3.00e+30"),
+        (formatting.change, -0.25, "\N{MINUS SIGN}25.0%"),
+        (formatting.change, 0, "0%"),
+        (formatting.seconds, 4.24, "4.2"),
     ],
 )
 def test_numbers_are_written_briefly(write, value, text):

@@ -34,6 +34,13 @@ def test_layers_are_in_numeric_order_with_the_draft_last_even_if_it_repeats_a_na
     ]
 
 
+def test_layers_are_found_under_any_name(tmp_path):
+    seen = [linear("transformer.h.3.attn.c_attn", -1, 2)]
+    (layer,) = read_figures(write_calibration(tmp_path, seen), None).layers
+
+    assert (layer.name, layer.number, layer.peaks) == ("transformer.h.3", 3, {"attn.c_attn": 2})
+
+
 def test_an_expert_with_no_token_or_fewer_than_100_is_starved(tmp_path):
     seen = [
         experts("model.layers.0.mlp.experts.gate_up_proj", [0, 99, 100], peak=2),
@@ -51,7 +58,8 @@ def test_angelslims_folder_gives_ranges_without_the_sites_that_saw_nothing(tmp_p
     layer, routed = "model.layers.0", "model.layers.0.mlp.experts.routed_experts"
     ranges = {
         "activation_stats.json": {
-            KEYS: {"min": [-1.0, -6.0, math.inf], "max": [2.0, 3.0, -math.inf]},
+            KEYS: {"min": [-1.0, -6.0], "max": [2.0, 3.0]},
+            VALUES: {"min": [-1.0, math.inf], "max": [2.0, -math.inf]},
             f"{layer}.mlp.gate": {"min": math.inf, "max": -math.inf},
         },
         "moe_expert_stats.json": {
@@ -66,14 +74,14 @@ def test_angelslims_folder_gives_ranges_without_the_sites_that_saw_nothing(tmp_p
     assert (figures.samples, figures.tokens, figures.starved, figures.kv) == (None,) * 4
 
 
-def test_the_kv_error_is_relative_to_the_tensors_energy(tmp_path):
+def test_the_kv_error_is_relative_to_the_tensors_sum_of_squares(tmp_path):
     # The base scale is 2. At 0.25 times that, 448 is clipped to 224, and 17 rounds to 16 always.
     search = KvSearch(min_multiplier=0.25, max_multiplier=1, steps=2)
     folder = write_calibration(tmp_path, [cache(KEYS, [[-448, 17, -17]])], search=search)
     kv = read_figures(folder, search).kv
 
-    energy = 448**2 + 2 * 17**2
-    clipped, rounded = math.sqrt((224**2 + 2) / energy), math.sqrt(2 / energy)
+    squares = 448**2 + 2 * 17**2
+    clipped, rounded = math.sqrt((224**2 + 2) / squares), math.sqrt(2 / squares)
     (curve,) = kv.curves
     assert kv.multipliers == pytest.approx([0.25, 1])
     assert curve.errors == pytest.approx([clipped, rounded], rel=1e-4)

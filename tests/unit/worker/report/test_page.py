@@ -6,8 +6,9 @@ import yaml
 
 from quantcal_api.spec import KvSearch
 from quantcal_worker.report.calibration import read_figures
-from quantcal_worker.report.contents import Advice, BlockLoss
+from quantcal_worker.report.contents import Advice
 from quantcal_worker.report.page import render
+from quantcal_worker.verification.evaluations.block_errors import BlockError
 from tests.support import calibrations, reports
 
 
@@ -25,7 +26,7 @@ def test_a_pass_shows_each_figure_against_its_limit():
     assert "Passed" in text
     assert "0.0123 nats Within the limit of 0.05" in text
     assert "10.10 +1.00% from 10.00 Within the limit of +2%" in text
-    assert "1.10 GB 55% of the source" in text
+    assert "1.0 GiB 55% of the source" in text
     assert "Total 24,960 1,515" in text
     assert "TP 8 it would cut a group of 128 in two" in text
     assert "only once it is published" not in text
@@ -54,7 +55,7 @@ def test_a_checkpoint_that_failed_before_it_was_measured_shows_no_figures():
 
 def test_an_emulated_checkpoint_is_not_said_to_have_been_served():
     report = reports.passed()
-    text = words(render(report.changed(method=report.method.changed(emulated="it needs an NPU"))))
+    text = words(render(report.replace(method=report.method.replace(emulated="it needs an NPU"))))
 
     assert "could not load the checkpoint as it is: it needs an NPU." in text
     assert "vLLM served" not in text
@@ -76,7 +77,7 @@ def test_the_sections_come_in_order_even_when_every_figure_is_zero(tmp_path, sea
         calibrations.cache("model.layers.0.self_attn.attn.k_cache", [[448]]),
     ]
     figures = read_figures(calibrations.write_calibration(tmp_path, seen, search=search), search)
-    losses = [BlockLoss(name="model.layers.0.mlp", share=0)]
+    losses = [BlockError(name="model.layers.0.mlp", share=0)]
     report = reports.failed(figures, kl=0, source_bytes=0, losses=losses)
 
     assert " ".join(sections(render(reports.with_serving_and_draft(report)))) == (

@@ -9,7 +9,7 @@ from tests.support import reports
 
 def measured(**method):
     report = reports.passed()
-    return report.changed(method=report.method.changed(**method))
+    return report.replace(method=report.method.replace(**method))
 
 
 @pytest.mark.parametrize(

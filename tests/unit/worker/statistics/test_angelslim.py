@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.angelslim_peer import as_json, data_parallel, empty_stats, hooks, search
 from quantcal_api.spec import KvCalibration, KvSearch
-from quantcal_worker.collect import torch_kernels
-from quantcal_worker.collect.collector import Collector, Share
+from quantcal_worker.engine.observers import torch_kernels
+from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
 from quantcal_worker.statistics.artifacts import build_artifacts
 from quantcal_worker.statistics.observation import Kind, Site, merge
 
@@ -44,19 +44,19 @@ def ours(batches, granularity):
     sites = [Site(LINEAR, Kind.LINEAR)]
     sites += [Site(f"{ATTENTION}.{side}_cache", Kind.KV, HEADS, WIDTH, "bfloat16") for side in "kv"]
     sites += [Site(f"{MOE}.{m}_proj", Kind.EXPERTS, EXPERTS) for m in ("gate_up", "down")]
-    shares = [Share(site, range(site.slots)) for site in sites]
-    collector = Collector(shares, torch.device("cpu"), torch_kernels)
+    shards = [SiteShard(site, range(site.slots)) for site in sites]
+    observer = ActivationObserver(shards, torch.device("cpu"), torch_kernels)
 
     def unit(seen):
-        collector.begin(histograms=True)
-        collector.hold(seen.x)
-        collector.see_rows(LINEAR, seen.x)
-        collector.see_routed(f"{MOE}.gate_up_proj", seen.x, seen.ids)
-        collector.see_routed(f"{MOE}.down_proj", seen.down, seen.ids.reshape(-1, 1))
-        collector.release()
-        collector.see_heads(f"{ATTENTION}.k_cache", seen.k)
-        collector.see_heads(f"{ATTENTION}.v_cache", seen.v)
-        return collector.read()
+        observer.begin(histograms=True)
+        observer.hold(seen.x)
+        observer.observe_rows(LINEAR, seen.x)
+        observer.observe_routed(f"{MOE}.gate_up_proj", seen.x, seen.ids)
+        observer.observe_routed(f"{MOE}.down_proj", seen.down, seen.ids.reshape(-1, 1))
+        observer.release()
+        observer.observe_heads(f"{ATTENTION}.k_cache", seen.k)
+        observer.observe_heads(f"{ATTENTION}.v_cache", seen.v)
+        return observer.read()
 
     settings = KvCalibration(granularity=granularity, search=KvSearch())
     return build_artifacts(reduce(merge, map(unit, batches)), settings)

@@ -3,9 +3,9 @@ import torch
 
 from quantcal_api.spec import KvSearch
 from quantcal_worker.statistics.kv_search import search_per_head, search_per_tensor
-from tests.support.caches import keys, observed
 from tests.support.jobs import SEARCH
 from tests.support.search import search_errors
+from tests.unit.worker.caches import keys, observed
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

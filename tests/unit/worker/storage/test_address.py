@@ -1,7 +1,7 @@
 import pytest
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.errors import StageError
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.storage import address
 
 
@@ -16,11 +16,8 @@ from quantcal_worker.storage import address
         ("s3:///path", "write s3://BUCKET/PATH"),
         ("file://models/a", "three slashes"),
         ("https://huggingface.co/Qwen/Qwen3-8B/tree/main", "write hf://Qwen/Qwen3-8B"),
-        ("https://hf.co/datasets/a/b/blob/main/c.csv", "write hf://datasets/a/b/c.csv"),
-        ("https://eu-west-1.console.aws.amazon.com/s3/buckets/b?prefix=m%2Fa", "write s3://b/m/a"),
-        ("https://b.s3.eu-west-1.amazonaws.com/my%20model", "write s3://b/my model"),
-        ("https://console.cloud.google.com/storage/browser/b/m;tab=objects", "write gs://b/m"),
-        ("https://me.blob.core.windows.net/c/m", "write az://c@me.blob.core.windows.net/m"),
+        ("https://hf.co/datasets/a/b/blob/main/c.csv", "write hf://datasets/a/b@main/c.csv"),
+        ("https://b.s3.eu-west-1.amazonaws.com/model", "or use s3://"),
         ("https://example.com/rows.jsonl", "download it"),
         ("https://[", "download it"),
     ],

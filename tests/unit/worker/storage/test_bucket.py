@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -9,18 +10,18 @@ from quantcal_api.locations import RETRY_SECONDS_VARIABLE
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
 from quantcal_worker import storage
-from quantcal_worker.errors import StageError
-from quantcal_worker.storage import backend, patience
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.storage import backend, connection
 from tests.support.loopback import serving, switched_off
-from tests.support.object_store import CONTENT, Agreeable
+from tests.unit.worker.object_store import CONTENT, Agreeable
 from tests.unit.worker.storage.streams import breaking
 
 
-def bucket(monkeypatch, endpoint, retry_seconds):
+def bucket(monkeypatch, endpoint, retry_seconds, path="bucket/folder"):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "id")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
     monkeypatch.setenv(RETRY_SECONDS_VARIABLE, retry_seconds)
-    return storage.Folder.open("s3://bucket/folder", Storage(endpoint=endpoint))
+    return storage.Folder.open(f"s3://{path}", Storage(endpoint=endpoint))
 
 
 def test_every_kind_of_request_rides_out_refused_connections(monkeypatch):
@@ -44,7 +45,7 @@ def test_the_variable_decides_when_a_request_is_given_up(monkeypatch):
         bucket(monkeypatch, endpoint, "0").files()
     assert caught.value.cause is Cause.STORAGE_FAULT
     assert "retries" not in caught.value.message
-    with pytest.raises(StageError, match="takes 0 to 86400 seconds"):
+    with pytest.raises(StageError, match="takes whole seconds"):
         bucket(monkeypatch, endpoint, "2m")
 
 
@@ -78,16 +79,17 @@ def test_a_stream_may_itself_read_from_the_object_store(monkeypatch):
     assert read == [CONTENT, CONTENT]
 
 
-def test_a_long_wait_signs_the_request_anew(monkeypatch):
+def test_a_request_is_not_retried_for_longer_than_its_signature_holds(monkeypatch):
     statuses = [503, 503]
 
     class Recovering(Agreeable):
         def respond(self):
             return (statuses.pop(), b"") if statuses else super().respond()
 
-    monkeypatch.setattr(patience, "SIGNATURE_SECONDS", 0)
     with serving(Recovering) as endpoint:
-        assert bucket(monkeypatch, endpoint, "600").files() == {}
+        folder = bucket(monkeypatch, endpoint, "600")
+        assert folder.files() == {}
+    assert folder.backend.connection.retry_seconds < 300
 
 
 def test_a_tree_of_folders_is_listed_in_one_request(monkeypatch):
@@ -105,3 +107,32 @@ def test_a_tree_of_folders_is_listed_in_one_request(monkeypatch):
     with serving(Deep) as endpoint:
         assert list(bucket(monkeypatch, endpoint, "0").files(recursive=True)) == ["a/f", "b/f"]
     assert ["delimiter" in path for path in requests] == [False]
+
+
+@pytest.mark.parametrize(
+    ("style", "url"),
+    [("True", "{name}.localhost:{port}/file"), ("false", "localhost:{port}/{name}/file")],
+)
+def test_each_bucket_is_named_in_its_requests(monkeypatch, style, url):
+    requests = []
+
+    class Proxy(Agreeable):
+        def respond(self):
+            requests.append(self.headers["Host"] + urlsplit(self.path).path)
+            return super().respond()
+
+    monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", style)
+    with serving(Proxy) as proxy:
+        # As a proxy, the stand-in sees whole URLs, and no name has to be resolved.
+        options = {"proxy_url": proxy, "allow_http": True}
+        monkeypatch.setattr(connection, "_options", lambda *_: options)
+        port, names = urlsplit(proxy).port, ("models", "outputs")
+        for name in names:
+            bucket(monkeypatch, f"http://localhost:{port}", "0", name).write("file", CONTENT)
+    assert requests == [url.format(name=name, port=port) for name in names]
+
+
+def test_an_ip_address_cannot_be_virtual_hosted(monkeypatch):
+    monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
+    with pytest.raises(StageError, match="is an IP address"):
+        bucket(monkeypatch, "http://127.0.0.1:9", "0")

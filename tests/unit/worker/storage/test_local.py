@@ -7,8 +7,8 @@ import pytest
 
 from quantcal_api.spec import Storage
 from quantcal_worker import storage
-from quantcal_worker.errors import StageError
-from quantcal_worker.storage import backend
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.storage import atomic_files, backend
 from tests.unit.worker.storage.streams import breaking
 
 
@@ -93,3 +93,27 @@ def test_a_listing_follows_links_but_not_in_circles(folder, tmp_path):
 def test_a_file_uri_is_a_local_path(folder, tmp_path):
     folder.write("a b/c", b"x")
     assert storage.Folder.open((tmp_path / "a b").as_uri(), Storage()).read("c") == b"x"
+
+
+def test_an_output_that_cannot_rename_is_refused_by_prepare(quantcal, job, tmp_path, monkeypatch):
+    def as_mountpoint_for_s3(path, target):
+        raise OSError(errno.ENOSYS, "Function not implemented", str(path), None, str(target))
+
+    path = job()
+    before = set(tmp_path.rglob("*"))
+    monkeypatch.setattr(os, "replace", as_mountpoint_for_s3)
+    result = quantcal("prepare", path)
+    assert result.exit_code == 2
+    assert "cannot rename a file" in result.stderr
+    assert "s3://BUCKET/PATH" in result.stderr
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("write", [atomic_files.write_small, atomic_files.create])
+def test_a_small_file_reaches_the_disk_before_it_has_its_name(tmp_path, monkeypatch, write):
+    path, synced = tmp_path / "file", []
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: synced.append((os.fstat(fd).st_size, path.exists()))
+    )
+    write(path, b"abc")
+    assert synced == [(3, False)]

@@ -10,7 +10,7 @@ from tests.support import breaking
 from tests.support.jobs import report_in
 from tests.support.models import write_tiny_model
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN, small_job
+from tests.support.written import PLAIN, small_job
 
 EXPERT = "model.layers.1.mlp.experts.2"
 DRAFT_INPUT = "model.layers.2.self_attn.o_proj.input_scale"

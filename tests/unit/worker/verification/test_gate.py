@@ -2,20 +2,19 @@
 
 import json
 import os
-import shlex
 
 import pytest
 import torch
 
 from quantcal_api.outcome import Cause
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.failures import LoadError, NoKernelError
-from quantcal_worker.errors import StageError
 from quantcal_worker.stages import pipeline
 from quantcal_worker.stages.quantize import quantize
 from tests.support.injected import LOOSE
 from tests.support.jobs import report_in
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.written import PLAIN
 
 FP8 = {"scheme": "fp8-static", "format": "fp8", "kvCache": {}, "ignore": ["o_proj"]} | PLAIN
 
@@ -84,24 +83,10 @@ def test_a_stricter_limit_fails_with_no_engine_and_withdraws_nothing(run, engine
     assert "an earlier job published this" in report["notes"][0]
 
 
-@pytest.mark.parametrize(
-    ("most", "blocks"), [(0.05, ["1.mlp"]), (0.02, ["1.mlp", "0.mlp"]), (0, None), (1, None)]
-)
-def test_the_advice_ignores_the_fewest_blocks_that_would_do(run, most, blocks):
-    rules = ["o_proj", *(f"model.layers.{block}" for block in blocks)] if blocks else []
-    assert run(maxKl=most)[1]["advice"]["ignore"] == rules
-
-
-def test_the_serve_command_has_what_was_verified_and_keeps_a_path_whole(
-    job, quantcal, engines, tmp_path
-):
-    place = tmp_path / "it's $(here)"
-    path = job(quantization=FP8, verification=LOOSE, output={"modelUri": str(place)})
-    prepare_and_merge(path)
-    assert quantcal("run", path).exit_code == 0
-    command = report_in(tmp_path / "out")["advice"]["serve"]
-    flags = ["--tensor-parallel-size", "1", "--kv-cache-dtype", "fp8"]
-    assert shlex.split(command) == ["vllm", "serve", str(place), *flags]
+def test_the_advice_ignores_the_fewest_blocks_that_would_do(run):
+    worst, second = "model.layers.1.mlp", "model.layers.0.mlp"
+    advised = [run(maxKl=most)[1]["advice"]["ignore"] for most in (0.05, 0.02, 0, 1)]
+    assert advised == [["o_proj", worst], ["o_proj", worst, second], [], []]
 
 
 def test_a_checkpoint_that_has_no_kernel_fails(run, engines):
@@ -118,7 +103,7 @@ def test_allowed_emulation_is_published_as_not_served(run, engines, quantcal, tm
     _, report, published = run(serving={}, allowEmulation=True)
     assert engines[1:] == [("checkpoint", None), ("checkpoint", "no kernel")]
     assert (published, report["method"]["emulated"], report["serving"]) == (True, "no kernel", None)
-    assert "it was not timed: no kernel" in report["notes"]
+    assert "the checkpoint was not timed: no kernel" in report["notes"]
     quantcal("verify", tmp_path / "job.yaml", "--outcome-file", tmp_path / "outcome")
     assert json.loads((tmp_path / "outcome").read_text())["accuracy"]["served"] is False
     assert (report["served"], len(engines)) == (False, 3)
@@ -157,26 +142,15 @@ def test_a_gpu_without_fp8_ends_the_job_before_it_calibrates(
     assert ("has no FP8 arithmetic" in result.stderr) == bool(code)
 
 
-def test_a_size_that_only_verification_uses_cannot_fail_a_job_without_it(
-    job, quantcal, engines, tmp_path
-):
-    path = job(quantization=FP8, verification={"enabled": False, "tensorParallel": 3})
-    assert quantcal("run", path).exit_code == 0
-    assert "--tensor-parallel-size 1" in report_in(tmp_path / "out")["advice"]["serve"]
-
-
-@pytest.mark.parametrize(
-    ("said", "cause"),
-    [
-        ("weights were not initialized from checkpoint: {'a.weight_scale'}", "ScaleNotLoaded"),
-        ("There is no module or parameter named 'a.k_scale' in Model", "ScaleNotLoaded"),
-        ("There is no module or parameter named 'a.weight' in Model: {'k_scale'}", "NotServable"),
-    ],
-)
-def test_a_checkpoint_that_vllm_refuses_is_rejected(run, engines, said, cause):
-    engines.raises = LoadError(Cause.INVALID_MODEL, said)
-    result, report, published = run()
-    assert (result.exit_code, report["failures"][0]["cause"], published) == (3, cause, False)
+def test_a_checkpoint_that_vllm_refuses_is_rejected(run, engines):
+    for said, cause in {
+        "weights were not initialized from checkpoint: {'a.weight_scale'}": "ScaleNotLoaded",
+        "There is no module or parameter named 'a.k_scale' in Model": "ScaleNotLoaded",
+        "There is no module or parameter named 'a.weight' in Model: {'k_scale'}": "NotServable",
+    }.items():
+        engines.raises = LoadError(Cause.INVALID_MODEL, said)
+        result, report, published = run()
+        assert (result.exit_code, report["failures"][0]["cause"], published) == (3, cause, False)
 
 
 def test_an_engine_that_will_not_start_withdraws_nothing(run, engines):

@@ -7,8 +7,8 @@ import os
 import pytest
 
 from tests.support.injected import LOOSE
-from tests.support.jobs import report_in, without_claim
-from tests.unit.worker.checkpoint.written import PLAIN
+from tests.support.jobs import report_in, without_lock
+from tests.support.written import PLAIN
 
 SHARD, TEMPLATE = "model-00001-of-00001.safetensors", "chat_template.jinja"
 
@@ -29,7 +29,7 @@ def folder(path):
 
 def test_every_published_file_has_its_hash_and_the_report_lists_the_others(folder):
     recorded = json.loads((folder / ".quantcal-model.json").read_text())["hashes"]
-    files = without_claim(folder)
+    files = without_lock(folder)
     assert recorded == {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     assert report_in(folder.parent)["checkpoint"]["leftOut"] == ["prod.env"]
 
@@ -42,28 +42,29 @@ def test_every_published_file_has_its_hash_and_the_report_lists_the_others(folde
 def test_a_changed_file_fails_and_is_mended_only_with_overwrite(
     path, folder, quantcal, engines, name, damage
 ):
-    sound, status = without_claim(folder), (folder / name).stat()
+    sound, status = without_lock(folder), (folder / name).stat()
     (folder / name).write_bytes(damage(sound[name]))
     os.utime(folder / name, ns=(status.st_atime_ns, status.st_mtime_ns))
     for command in ("verify", "run"):
         result = quantcal(command, path)
         assert (result.exit_code, report_in(folder.parent)["passed"]) == (3, False)
         assert f"does not hold {name} as it was written" in result.stderr
-        assert without_claim(folder) == sound | {name: damage(sound[name])}
+        assert without_lock(folder) == sound | {name: damage(sound[name])}
     assert quantcal("run", path, "--overwrite").exit_code == 0
-    assert (without_claim(folder), len(engines)) == (sound, 2)
+    assert (without_lock(folder), len(engines)) == (sound, 2)
 
 
-@pytest.mark.parametrize("name", [SHARD, TEMPLATE])
-def test_a_missing_file_fails_and_the_next_run_writes_it(path, folder, quantcal, name):
-    sound = without_claim(folder)
-    (folder / name).unlink()
-    assert quantcal("verify", path).exit_code == 3
-    assert (quantcal("run", path).exit_code, without_claim(folder)) == (0, sound)
+def test_a_missing_file_fails_and_the_next_run_writes_it(path, folder, quantcal):
+    sound = without_lock(folder)
+    for name in (SHARD, TEMPLATE):
+        (folder / name).unlink()
+        assert quantcal("verify", path).exit_code == 3, name
+        assert (quantcal("run", path).exit_code, without_lock(folder)) == (0, sound), name
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json", "tokenizer.json"])
-def test_a_file_that_a_loader_would_read_beside_ours_fails(path, folder, quantcal, name):
-    (folder / name).write_text("{}")
-    result = quantcal("verify", path)
-    assert (result.exit_code, f"holds {name}" in result.stderr) == (3, True)
+def test_a_file_that_a_loader_would_read_beside_ours_fails(path, folder, quantcal):
+    for name in ("model.safetensors", "adapter_config.json", "tokenizer.json"):
+        (folder / name).write_text("{}")
+        result = quantcal("verify", path)
+        assert (result.exit_code, f"holds {name}" in result.stderr) == (3, True), name
+        (folder / name).unlink()

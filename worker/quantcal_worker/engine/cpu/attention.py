@@ -1,4 +1,4 @@
-"""Causal attention over vLLM's paged cache, in PyTorch.
+"""Implements causal attention over vLLM's paged KV cache in PyTorch.
 
 The cache is [blocks, KV heads, positions in a block, key and value side by side].
 """
@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
-from quantcal_worker import fp8
+from quantcal_worker.common import fp8
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
@@ -33,7 +33,7 @@ class TorchAttentionBackend(CPUAttentionBackend):
 
 class _MetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """The base's is abstract."""
+        """This only calls the base class's constructor, which is marked abstract."""
         super().__init__(*args, **kwargs)
 
     def build(
@@ -93,7 +93,7 @@ class _Attention(CPUAttentionBackendImpl):
     def _context(
         self, layer: Any, kv_cache: torch.Tensor, blocks: torch.Tensor, length: int
     ) -> torch.Tensor:
-        """One request's keys and values, as [positions, KV heads, key and value]."""
+        """Returns one request's keys and values, as [positions, KV heads, key and value]."""
         positions, block_size = torch.arange(length), kv_cache.shape[2]
         entries = kv_cache[blocks[positions // block_size].long(), :, positions % block_size]
         if self._stores_fp8:
@@ -114,7 +114,7 @@ class _Attention(CPUAttentionBackendImpl):
         return result[0].transpose(0, 1)
 
     def _scales(self, layer: Any) -> torch.Tensor:
-        """One scale for the layer or one for each head, spread over a cache entry."""
+        """Expands the layer's scales, or each head's, to the shape of a cache entry."""
         shape = (self.num_kv_heads, self.head_size)
         sides = [scale.reshape(-1, 1).expand(shape) for scale in (layer._k_scale, layer._v_scale)]
         return torch.cat(sides, dim=-1)

@@ -1,4 +1,4 @@
-"""Routed experts in PyTorch, in the same three steps as vLLM's Triton backend."""
+"""Implements routed experts in PyTorch, in the same three steps as vLLM's Triton backend."""
 
 from collections.abc import Callable
 
@@ -35,7 +35,7 @@ class _Experts:
         output.copy_((results if weighted_already else results * router_weights[..., None]).sum(1))
 
     def activation(self, kind: str, output: torch.Tensor, projected: torch.Tensor) -> None:
-        """The seam that is tapped, as it is on a GPU."""
+        """Applies the gated activation. `hooks.experts` wraps this method, as it does on a GPU."""
         if kind not in _GATES:
             raise NotImplementedError(f"experts with {kind} need a GPU: set engine.device: cuda")
         gate, up = projected.chunk(2, dim=-1)

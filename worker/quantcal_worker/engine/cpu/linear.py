@@ -1,4 +1,4 @@
-"""Quantized matmuls in PyTorch. Inputs are rounded as a GPU's kernels round them.
+"""Implements quantized matmuls in PyTorch. They round inputs as a GPU's kernels do.
 
 vLLM has PyTorch kernels of its own for FP8 that is scaled by tensor or by channel.
 """
@@ -21,6 +21,7 @@ from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
 Verdict = tuple[bool, str | None]
+_PACKED_TYPES = (scalar_types.uint4b8, scalar_types.uint8b128)
 
 
 class _OnAnyCpu:
@@ -30,7 +31,7 @@ class _OnAnyCpu:
 
 
 class _Int8(_OnAnyCpu, TritonInt8ScaledMMLinearKernel):
-    """The base prepares the loaded weights and scales, as it does on a GPU."""
+    """The base class prepares the loaded weights and scales, as it does on a GPU."""
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
@@ -41,31 +42,31 @@ class _Int8(_OnAnyCpu, TritonInt8ScaledMMLinearKernel):
     ) -> torch.Tensor:
         weight, weight_scale, scale, _, _ = self._get_layer_params(layer)
         if scale is None:
-            peaks = x.abs().amax(-1, keepdim=True).float()
-            scale = peaks.where(peaks > 0, 1) / 127
+            amax = x.abs().amax(-1, keepdim=True).float()
+            scale = amax.where(amax > 0, 1) / 127
         steps = (x.float() / scale).round().clamp(-128, 127)
         output: torch.Tensor = steps @ weight.float() * scale * weight_scale.flatten()
         return (output if bias is None else output + bias).to(x.dtype)
 
 
 class _Fp8Blocks(_OnAnyCpu, Fp8BlockScaledMMLinearKernel):
-    """The base quantizes the inputs, and passes everything by these names."""
+    """The base class quantizes the inputs, and names the operands A, As, B and Bs."""
 
     def apply_block_scaled_mm(self, **operands: torch.Tensor) -> torch.Tensor:
         rows, columns = self.weight_group_shape
-        inputs = _restored(operands["A"], operands["As"], 1, columns)
-        return inputs @ _restored(operands["B"], operands["Bs"], rows, columns).T
+        inputs = _dequantized(operands["A"], operands["As"], 1, columns)
+        return inputs @ _dequantized(operands["B"], operands["Bs"], rows, columns).T
 
 
-class _Int4Weights(_OnAnyCpu, MPLinearKernel):
+class _PackedWeights(_OnAnyCpu, MPLinearKernel):
     @classmethod
     def get_min_capability(cls) -> int:
         return -1
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
-        fits = config.weight_type == scalar_types.uint4b8 and config.group_size > 0
-        return fits and not config.zero_points, "takes only symmetric 4-bit groups"
+        fits = config.weight_type in _PACKED_TYPES and config.group_size > 0
+        return fits and not config.zero_points, "takes only symmetric groups of integers"
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         for name in (self.w_q_name, self.w_s_name):
@@ -79,11 +80,13 @@ class _Int4Weights(_OnAnyCpu, MPLinearKernel):
         packed, scales, _ = self._get_weight_params(layer)
         kind = self.config.weight_type
         steps = unpack_quantized_values_into_int32(packed, kind, packed_dim=1) - kind.bias
-        weight = _restored(steps, scales, 1, self.config.group_size)
+        weight = _dequantized(steps, scales, 1, self.config.group_size)
         return functional.linear(x, weight.to(x.dtype), bias)
 
 
-def _restored(values: torch.Tensor, scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _dequantized(
+    values: torch.Tensor, scales: torch.Tensor, rows: int, columns: int
+) -> torch.Tensor:
     """Each scale covers `rows` by `columns` values, or fewer at an edge."""
     spread = scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
     return values.float() * spread[: values.shape[0], : values.shape[1]]
@@ -91,5 +94,5 @@ def _restored(values: torch.Tensor, scales: torch.Tensor, rows: int, columns: in
 
 @cache
 def register_kernels() -> None:
-    for kind, kernel in {"int8": _Int8, "fp8_block": _Fp8Blocks, "mp": _Int4Weights}.items():
+    for kind, kernel in {"int8": _Int8, "fp8_block": _Fp8Blocks, "mp": _PackedWeights}.items():
         register_linear_kernel(kernel, PlatformEnum.CPU, kind)

@@ -1,16 +1,16 @@
-"""PyTorch forms of the compiled operators that vLLM calls as `torch.ops._C`."""
+"""Implements in PyTorch the compiled operators that vLLM calls as `torch.ops._C`."""
 
 from collections.abc import Callable
 from functools import cache
 
 import torch
 
-from quantcal_worker import fp8
+from quantcal_worker.common import fp8
 from quantcal_worker.engine.cpu.experts import EXPERTS
 
 
 def _bind_memory(nodes: list[int]) -> None:
-    """The original pins memory to NUMA nodes, which only affects speed."""
+    """Does nothing. vLLM's operator pins memory to NUMA nodes, which only affects speed."""
 
 
 def _quantize_fp8(
@@ -38,7 +38,7 @@ def _attend_to_latents(
     block_tables: torch.Tensor,
     lengths: torch.Tensor,
 ) -> None:
-    """MLA for one-token queries. A cache entry is the key, and its first part the value."""
+    """Runs MLA for one-token queries. A cache entry is the key, and its first part the value."""
     block_size = cache.shape[1]
     for request, length in enumerate(lengths.tolist()):
         positions = torch.arange(length)
@@ -64,7 +64,7 @@ _OPERATORS: dict[str, Callable[..., None]] = {
 
 @cache
 def register_operators() -> torch.library.Library:
-    """The cache also keeps the library alive, and with it the operators."""
+    """Registers the operators once. They last as long as `@cache` keeps the library alive."""
     library = torch.library.Library("_C", "FRAGMENT")
     for schema, function in _OPERATORS.items():
         library.impl(library.define(schema), function, "CompositeExplicitAutograd")

@@ -1,4 +1,4 @@
-"""vLLM's CPU platform, pointed at our operators and our attention."""
+"""Points vLLM's CPU platform at our operators, our attention and our worker."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from quantcal_worker.engine.cpu.operators import register_operators
 
 
 class TorchCpuPlatform(CpuPlatform):
-    # The only kind of device that vLLM's Ray executor can both reserve and look up.
+    # A GPU is the only kind of device that vLLM's Ray executor can both reserve and look up.
     ray_device_key = "GPU"
 
     @classmethod
@@ -24,7 +24,7 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         scheduler = vllm_config.scheduler_config
         if not scheduler.enable_chunked_prefill:
-            # So it is for MLA. vLLM raises the budget to fit a whole sample, but not this copy.
+            # MLA turns chunking off. vLLM then raises its token budget, but not this copy of it.
             scheduler.max_num_scheduled_tokens = scheduler.max_num_batched_tokens
 
     @classmethod

@@ -1,8 +1,11 @@
-"""vLLM's CPU worker, for any executor."""
+"""Adapts vLLM's CPU worker to our kernels and the Ray executor, and spares it slow work."""
 
+import gc
 from typing import Any
 
+import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from quantcal_worker.engine.cpu.linear import register_kernels
 
@@ -12,4 +15,18 @@ class TorchCpuWorker(CPUWorker):
         # The Ray executor puts GPU ids here, which a CPU worker would take for NUMA nodes.
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
         register_kernels()
+        sampler.gumbel_sample = _sample
         super().__init__(vllm_config, *args, **kwargs)
+        # vLLM does this on a GPU. Without it, each garbage collection while the model loads walks
+        # every imported module.
+        gc.freeze()
+
+
+def _sample(
+    logits: torch.Tensor, requests: torch.Tensor, temperatures: torch.Tensor, *args: Any, **kw: Any
+) -> torch.Tensor:
+    """Samples greedily in PyTorch, because vLLM's kernel is slow in Triton's interpreter."""
+    if not temperatures[requests].any():
+        return logits.argmax(-1)
+    sampled: torch.Tensor = gumbel.gumbel_sample(logits, requests, temperatures, *args, **kw)
+    return sampled

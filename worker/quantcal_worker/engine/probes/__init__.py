@@ -1,1 +1,4 @@
-"""What verification reads from, and does to, a model inside one of vLLM's workers."""
+"""Probes that read or alter a model inside a vLLM worker, for verification.
+
+Start with `engine.eval_engine`, which reaches each of them through `engine.extension`.
+"""

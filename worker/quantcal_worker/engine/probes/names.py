@@ -1,9 +1,9 @@
-"""The engine's modules under the names that the checkpoint knows them by."""
+"""Lists the engine's modules under the names that they have in the checkpoint."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from quantcal_worker.statistics.names import module_key
+from quantcal_worker.model.names import module_key
 
 
 def named_modules(models: Iterable[Any]) -> Iterator[tuple[str, Any]]:

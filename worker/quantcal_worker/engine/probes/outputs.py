@@ -1,4 +1,4 @@
-"""What the model and its draft predict at each position of one row.
+"""Reads what the model and its draft predict at each position of one row.
 
 vLLM's prompt log-probabilities leave out the draft, and on a CPU take far longer than the model.
 """
@@ -10,42 +10,46 @@ from typing import Any
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 
+from quantcal_worker.common.packing import spans
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.packing import spans
-from quantcal_worker.verification import predictions
-from quantcal_worker.verification.predictions import LOOKAHEAD, Predictions, Role
+from quantcal_worker.metrics import predictions
+from quantcal_worker.metrics.predictions import LOOKAHEAD, Predictions, Predictor
 
 _POSITIONS_AT_ONCE = 256
-"""Each has a logit for every token of the vocabulary."""
+"""This bounds the memory, since each position has a logit for every token of the vocabulary."""
 
 
-class Outputs:
-    def __init__(self, models: Mapping[Role, Any]) -> None:
+class OutputProbe:
+    def __init__(self, models: Mapping[Predictor, Any]) -> None:
         self._models, self._patches = models, Patches()
-        self._states: dict[Role, torch.Tensor] = {}
-        for role, model in models.items():
-            self._patches.around(model, "forward", partial(self._keep, role))
+        self._states: dict[Predictor, torch.Tensor] = {}
+        for name, model in models.items():
+            self._patches.around(model, "forward", partial(self._keep_hidden_states, name))
 
     @torch.inference_mode()
     def predictions(self, ids: list[int], source: bytes | None) -> bytes | None:
-        """From the first rank, though all have a part in the logits."""
+        """Returns None on all ranks but the first, though every rank has a part in the logits."""
         self._patches.undo()
-        theirs = predictions.decode(source) if source else {}
-        found = {role: self._predict(role, ids, theirs.get(role)) for role in self._models}
+        stored = predictions.decode(source) if source else {}
+        found = {name: self._predict(name, ids, stored.get(name)) for name in self._models}
         self._states.clear()
         if get_tensor_model_parallel_rank():
             return None
-        return predictions.encode({role: Predictions.join(each) for role, each in found.items()})
+        return predictions.encode({name: Predictions.join(each) for name, each in found.items()})
 
-    def _keep(self, role: Role, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _keep_hidden_states(
+        self, name: Predictor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         result = forward(*args, **kwargs)
-        self._states.setdefault(role, (result[0] if isinstance(result, tuple) else result).clone())
+        self._states.setdefault(name, (result[0] if isinstance(result, tuple) else result).clone())
         return result
 
-    def _predict(self, role: Role, ids: list[int], source: Predictions | None) -> list[Predictions]:
-        actual, pieces = torch.tensor(ids[LOOKAHEAD[role] :]), []
+    def _predict(
+        self, name: Predictor, ids: list[int], source: Predictions | None
+    ) -> list[Predictions]:
+        actual, pieces = torch.tensor(ids[LOOKAHEAD[name] :]), []
         for rows in spans(len(actual), _POSITIONS_AT_ONCE):
-            logits = self._models[role].compute_logits(self._states[role][rows.start : rows.stop])
+            logits = self._models[name].compute_logits(self._states[name][rows.start : rows.stop])
             if get_tensor_model_parallel_rank() == 0:
                 tokens = source.tokens[rows] if source else None
                 pieces.append(Predictions.of(logits, actual[rows], tokens))

@@ -1,4 +1,4 @@
-"""The input and KV scales that the engine's kernels will use."""
+"""Reads the input and KV scales that the engine's kernels will use."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ from vllm.model_executor.layers.attention import Attention
 
 from quantcal_worker.engine.probes.names import named_modules
 
-# An attribute, and what follows the module's name in the key of its site.
+# This maps a scale's attribute to what follows its module's name in the name of its site.
 _INPUT_SCALES = {
     "input_scale": "",
     "w13_input_scale": ".gate_up_proj",
@@ -16,7 +16,7 @@ _INPUT_SCALES = {
 
 
 def held_by(models: Iterable[Any]) -> dict[str, list[float]]:
-    """By site. For a cache that is scaled by head, this rank's heads."""
+    """Returns the scales by site. A cache that is scaled by head has only this rank's heads."""
     held = {}
     for name, module in named_modules(models):
         for attribute, end in _INPUT_SCALES.items():

@@ -1,0 +1,1 @@
+"""Reconciles one job against the API server. Start at `reconciler`."""

@@ -1,0 +1,26 @@
+"""Runs verification with a replica that spans Ray nodes."""
+
+from tests.engine.comparing import assert_same_figures
+from tests.support.jobs import report_in, run_here, run_on_ray, write_job
+from tests.support.rows import write_token_rows
+
+
+def test_a_checkpoint_is_verified_across_two_ray_nodes(tmp_path, output, model, rows, monkeypatch):
+    monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
+    held_out = write_token_rows(tmp_path / "held-out.jsonl", [150, 90], seed=5)
+
+    def job(size):
+        return write_job(
+            tmp_path / f"tp-{size}",
+            model("qwen3"),
+            rows,
+            calibration={"from": str(output("qwen3", "per-head") / "calibration")},
+            parallelism={"gpusPerNode": 1},
+            quantization={"scheme": "fp8-static", "kvCache": {}},
+            verification={"dataset": {"uri": str(held_out)}, "tensorParallel": size},
+        )
+
+    split = report_in(run_on_ray(job(2), *["--num-cpus=1 --num-gpus=1"] * 2))
+    assert not list(tmp_path.glob("cache/checkpoints/*"))
+    assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
+    assert_same_figures(split, report_in(run_here(job(1))))

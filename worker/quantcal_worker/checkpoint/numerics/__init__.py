@@ -1,1 +1,0 @@
-"""The arithmetic of quantizing: pure functions of tensors, on whichever device those are."""

@@ -1,0 +1,80 @@
+"""Chooses one layer's smoothing scales, and folds them into the tensors on both sides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+import torch
+
+from quantcal_worker.checkpoint.compute_device import ComputeDevice
+from quantcal_worker.model.weights import WeightReader
+from quantcal_worker.quantization.channel_stats import LayerStats
+from quantcal_worker.quantization.layout import LayerPlan, Layout
+from quantcal_worker.quantization.plan import SmoothingMapping
+from quantcal_worker.quantization.smoothquant import choose_scales
+
+_SAMPLED_MODULES: Final = 8
+_SAMPLED_ROWS: Final = 384
+
+
+@dataclass(frozen=True)
+class SmoothingScales:
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    """A module's rows and bias, or a norm's weight, are divided by these."""
+    inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    """A module's columns are multiplied by these."""
+
+    def folded(self, name: str, values: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
+        """Returns these rows of the named tensor, in float32 if any scale applies to it."""
+        module, _, suffix = name.rpartition(".")
+        if module in self.outputs:
+            scales = self.outputs[module][rows].to(values.device)
+            values = values / (scales[:, None] if values.ndim == 2 else scales)
+        if module in self.inputs and suffix == "weight":
+            values = values * self.inputs[module].to(values.device)
+        return values
+
+
+def smoothing_scales(
+    layer: LayerPlan, layout: Layout, stats: LayerStats, compute: ComputeDevice
+) -> SmoothingScales:
+    plan = layout.plan
+
+    def choose(mapping: SmoothingMapping) -> torch.Tensor | None:
+        readers = mapping.balance_layers
+        if (inputs := stats.of(readers[0])) is None:
+            return None
+        # Where readers differ, as SlimQuant's shared and routed experts do, most of them decide.
+        scheme = plan.modules[readers[len(readers) // 2]].scheme
+        known = (_sample(plan.members_of(readers), layout.weights), inputs.mean_square, inputs.amax)
+        chosen = choose_scales(scheme, *(each.to(compute.device) for each in known))
+        return _lossless(chosen.cpu(), mapping, layout.weights)
+
+    scales, found = SmoothingScales(), compute.pool.map(choose, layer.smoothing)
+    for mapping, chosen in zip(layer.smoothing, found, strict=True):
+        if chosen is not None:
+            scales.outputs[mapping.smooth_layer] = chosen
+            readers = (*plan.members_of(mapping.balance_layers), *mapping.routers)
+            scales.inputs.update(dict.fromkeys(readers, chosen))
+    return scales
+
+
+def _sample(readers: Sequence[str], weights: WeightReader) -> torch.Tensor:
+    names = [f"{module}.weight" for module in readers[:: -(-len(readers) // _SAMPLED_MODULES)]]
+    share = _SAMPLED_ROWS // len(names)
+    rows = (range(min(share, weights.tensors[name].shape[0])) for name in names)
+    return torch.cat([weights.load(n, r).float() for n, r in zip(names, rows, strict=True)])
+
+
+def _lossless(
+    scales: torch.Tensor, mapping: SmoothingMapping, weights: WeightReader
+) -> torch.Tensor:
+    """Adjusts the scales so that a 16-bit norm or router takes them with no rounding error."""
+    if mapping.routers:
+        return scales.log2().round().exp2()
+    name = f"{mapping.smooth_layer}.weight"
+    if len(weights.tensors[name].shape) > 1:
+        return scales
+    norm = weights.load(name)
+    rounded = (norm / scales).to(norm.dtype).float()
+    return torch.where((rounded != 0) & rounded.isfinite(), norm / rounded, 1)

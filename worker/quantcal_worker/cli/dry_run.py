@@ -1,0 +1,129 @@
+"""Works out what `quantcal plan` shows: a job's size, its needs and its pods in a cluster."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from quantcal_api import pod_resources
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import PlanSummary
+from quantcal_api.pods import Role
+from quantcal_api.spec import Spec
+from quantcal_api.stages import STAGES, Stage, stages_of
+from quantcal_worker.common.redact import printable
+from quantcal_worker.common.sizes import format_size
+from quantcal_worker.planning.memory import footprints
+from quantcal_worker.stages.check import check, size_in_words, summarize
+
+_FILES_NAMED = 4
+
+
+class Child(ApiModel):
+    """The pods of one role in a Job or a RayCluster that the operator would create."""
+
+    stage: Stage
+    kind: str
+    role: Role
+    pods: int
+    gpus_per_pod: int
+    disk_bytes_per_pod: int
+
+
+class DryRun(PlanSummary):
+    gpus: int
+    """The most GPUs that the job holds at once in a cluster."""
+    weight_bytes_per_device: dict[str, int]
+    """The weights that each device holds, of the source and of the checkpoint."""
+    dataset_files: dict[str, int]
+    """The number of calibration samples from each file."""
+    verification_tokens: int | None = None
+    tensor_parallel_sizes: list[int] | None = None
+    notes: list[str]
+    """The report's notes on what is skipped or stays in 16 bits."""
+    children: list[Child]
+
+
+def dry_run(spec: Spec) -> DryRun:
+    job = check(spec)
+    summary, planned = summarize(job), job.plan.verification
+    children = [child for stage in stages_of(spec) for child in _children(stage, spec, summary)]
+    models = footprints(
+        spec,
+        job.plan,
+        job.source,
+        job.planned_layout,
+        "cpu" if spec.engine.device == "cpu" else "cuda",
+    )
+    return DryRun(
+        **dict(summary),
+        gpus=max(child.pods * child.gpus_per_pod for child in children),
+        weight_bytes_per_device={model.name: model.per_device for model in models},
+        dataset_files=job.dataset_files,
+        verification_tokens=sum(planned.baseline.lengths) if planned else None,
+        tensor_parallel_sizes=job.layout.plan.tensor_parallel_sizes if job.planned_layout else None,
+        notes=[*(job.layout.plan.notes if job.planned_layout else ()), *job.plan.notes],
+        children=children,
+    )
+
+
+def describe(result: DryRun) -> str:
+    facts = [f"{label + ':':<14}{printable(text)}" for label, text in _facts(result)]
+    rows: list[tuple[Any, ...]] = [("Stage", "Child", "Role", "Pods", "GPUs each", "Disk each")]
+    rows += [
+        (c.stage, c.kind, c.role, c.pods, c.gpus_per_pod, _size(c.disk_bytes_per_pod))
+        for c in result.children
+    ]
+    table = ["  {:<11}{:<12}{:<11}{:>4}{:>11}{:>11}".format(*row) for row in rows]
+    return "\n".join([*facts, "", "In a cluster:", *table])
+
+
+def _children(stage: Stage, spec: Spec, plan: PlanSummary) -> Iterator[Child]:
+    if STAGES[stage].is_stored(plan):
+        return
+    own = pod_resources.topology_of(stage, spec, plan)
+    counts = {own.job: own.shards or 1}
+    if own.workers:
+        counts |= {Role.HEAD: 1, own.workers: pod_resources.parallelism_of(spec, own.workers).hosts}
+    for role, pods in counts.items():
+        yield Child(
+            stage=stage,
+            kind="Job" if role is own.job else "RayCluster",
+            role=role,
+            pods=pods,
+            gpus_per_pod=pod_resources.gpus(spec, role),
+            disk_bytes_per_pod=pod_resources.cached_bytes(spec, role, plan),
+        )
+
+
+def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
+    if result.units:
+        yield (
+            "Calibration",
+            size_in_words(result) + (", all stored already" if result.calibrated else ""),
+        )
+        yield "Rows", _files(result.dataset_files)
+    if result.verification_tokens:
+        stored = ", measured already" if result.measured else ""
+        yield "Verification", f"{result.verification_tokens:,} tokens{stored}"
+    yield "GPUs", f"{result.gpus:,} at once" if result.gpus else "none"
+    if weights := result.weight_bytes_per_device:
+        each = " and ".join(f"{_size(size)} for the {name}" for name, size in weights.items())
+        yield "Memory", f"{each}, in weights alone on each device"
+    yield "Source", _size(result.model_bytes)
+    if result.checkpoint_bytes and result.tensor_parallel_sizes:
+        sizes = ", ".join(map(str, result.tensor_parallel_sizes))
+        yield "Checkpoint", f"{_size(result.checkpoint_bytes)}, which can be served at TP={sizes}"
+    yield "Fingerprint", result.fingerprint
+    for note in result.notes:
+        yield "Note", note
+
+
+def _files(files: dict[str, int]) -> str:
+    each = [f"{count:,} from {PurePosixPath(uri).name}" for uri, count in sorted(files.items())]
+    if more := each[_FILES_NAMED:]:
+        each[_FILES_NAMED:] = [f"the rest from {len(more):,} more"]
+    return ", ".join(each)
+
+
+def _size(size: int) -> str:
+    return format_size(size) if size else "-"

@@ -1,0 +1,81 @@
+"""Runs the source or the checkpoint in vLLM, and answers what the evaluations ask of it."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+
+from quantcal_worker.engine.arguments import Arguments
+from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.replica import shut_down
+from quantcal_worker.metrics.speed import Request, TimedBatch
+from quantcal_worker.quantization.fake_quant import FakeQuantRules
+
+
+def compute_capability() -> int | None:
+    """Returns a number such as 90 for an H100, or None on a CPU."""
+    capability = current_platform.get_device_capability()
+    return int(capability.to_int()) if capability else None
+
+
+class EvalEngine:
+    """A method's `source` argument is what the same method returned for the source model."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        cleanup_dist_env_and_memory()  # An earlier engine may have failed to start.
+        # What a CPU lacks is known when the job is planned, and Hopper lacks nothing.
+        with explained_start(has_every_kernel=compute_capability() in (None, 90)):
+            self._llm = LLM(**arguments)
+
+    def scales(self) -> list[dict[str, list[float]]]:
+        """Returns the input and KV scales that each tensor-parallel rank holds, by site."""
+        return self._call("read_scales")
+
+    def fake_quantize(self, rules: FakeQuantRules) -> list[str]:
+        """Applies the rules from now on, and returns the sites that the model does not have."""
+        return list(self._call("round_inputs", rules.model_dump_json())[0])
+
+    def predict(self, ids: list[int], source: bytes | None = None) -> bytes:
+        """Returns the encoded predictions at each position of one row."""
+        self._call("watch_outputs")
+        self._generate([ids], 1)
+        return bytes(self._call("read_predictions", ids, source)[0])
+
+    def blocks(self, ids: list[int], source: bytes | None = None) -> bytes:
+        """Returns each block's output on one row, or with `source` each block's error."""
+        self._call("watch_blocks", ids, source)
+        self._generate([ids], 1)
+        return bytes(self._call("read_blocks")[0])
+
+    def time(self, prompts: Sequence[list[int]], tokens: int) -> TimedBatch:
+        start = time.perf_counter()
+        stats = [each.metrics for each in self._generate(prompts, tokens)]
+        return TimedBatch(
+            time.perf_counter() - start,
+            [
+                Request(
+                    each.first_token_latency,
+                    each.last_token_ts - each.first_token_ts,
+                    each.num_generation_tokens,
+                )
+                for each in stats
+            ],
+        )
+
+    def close(self) -> None:
+        shut_down(self._llm)
+
+    def _generate(self, prompts: Sequence[list[int]], tokens: int) -> Any:
+        settings = SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
+        )
+        with explained_run():
+            requests = [{"prompt_token_ids": ids} for ids in prompts]
+            return self._llm.generate(requests, settings, use_tqdm=False)
+
+    def _call(self, method: str, *arguments: object) -> list[Any]:
+        with explained_run():
+            return list(self._llm.collective_rpc(method, args=arguments))

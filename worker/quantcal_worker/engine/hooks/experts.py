@@ -1,0 +1,93 @@
+"""Observes the inputs of both matmuls of the routed experts, expert by expert.
+
+The second input is taken from the backend's own buffer, whose rows follow the flattened expert ids.
+Computing it again from the weights would be silently wrong wherever a backend repacks them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.platforms import current_platform
+
+from quantcal_worker.engine.cpu.experts import EXPERTS as CPU_EXPERTS
+from quantcal_worker.engine.hooks.base import Hook, HookContext
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.patches import Patches
+from quantcal_worker.statistics.observation import Kind, Site
+
+Method = Callable[..., Any]
+
+
+def backend_of(experts: Any) -> Any:
+    """Returns the object that runs the experts' `activation`, if any. Layers may share one."""
+    if current_platform.is_cpu():
+        return CPU_EXPERTS
+    return getattr(experts.routed_experts.quant_method.moe_kernel, "fused_experts", None)
+
+
+class ExpertsHook(Hook):
+    def __init__(self, name: str, module: Any, context: HookContext) -> None:
+        super().__init__(name, module, context)
+        config = module.moe_config
+        self._gate_up, self._down = (
+            Site(
+                context.site_name(f"{name}.{matmul}"),
+                Kind.EXPERTS,
+                slots=config.num_experts,
+                per_token=config.experts_per_token,
+            )
+            for matmul in ("gate_up_proj", "down_proj")
+        )
+        self.shards = [
+            context.shard_of(self._gate_up),
+            context.shard_of(self._down, split=config.tp_size > 1, by_expert=True),
+        ]
+        self._router = context.sibling(name, "gate")
+        self._ids: torch.Tensor | None = None
+        """The chosen experts, set only while this layer runs, because layers share patched objects.
+        """
+
+    def attach(self, observer: ActivationObserver, patches: Patches) -> None:
+        self._observer = observer
+        patches.around(self.module.routed_experts, "forward_modular", self._run_experts)
+        # With no backend nothing is counted at down_proj, and the unit's check names that site.
+        if (backend := backend_of(self.module)) is not None:
+            patches.around(backend, "activation", self._activate)
+        if getattr(backend, "block_shape", None):
+            patches.before(_custom_ops, "silu_and_mul_per_block_quant", self._activate_unfused)
+        if self._router is not None:
+            # The router, the shared experts and the routed ones all take the same tensor.
+            patches.before(self._router, "forward", lambda x, *_, **__: observer.hold(x))
+            patches.around(self.module, "forward", self._run_and_release)
+
+    def _run_experts(
+        self, original: Method, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **rest: Any
+    ) -> Any:
+        self._observer.observe_routed(self._gate_up.name, x, topk_ids)
+        self._ids = topk_ids
+        try:
+            return original(x, topk_weights, topk_ids, **rest)
+        finally:
+            self._ids = None
+
+    def _activate(
+        self, original: Method, kind: Any, output: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(kind, output, *args, **kwargs)
+        if self._ids is not None:
+            self._observer.observe_routed(self._down.name, output, self._ids.reshape(-1, 1))
+
+    def _activate_unfused(self, gate_up: torch.Tensor, **_: Any) -> None:
+        """Computes the activation again, because block-FP8 experts fuse it with quantization."""
+        if self._ids is not None:
+            output = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+            backend_of(self.module).activation(MoEActivation.SILU, output, gate_up)
+
+    def _run_and_release(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._observer.release()

@@ -1,0 +1,57 @@
+"""Measures the error that each attention or MLP block makes by itself, on one short row.
+
+The source's blocks store their outputs. A checkpoint's block is compared with the stored output,
+and then hands that on in place of its own, so that no block inherits another's error.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import safetensors.torch
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank
+
+from quantcal_worker.engine.patches import Patches
+from quantcal_worker.engine.probes.names import named_modules
+from quantcal_worker.model.names import layer_of
+
+_BLOCK_ENDINGS = ("attn", "attention", "mlp", "moe", "feed_forward", "mixer")
+_ERROR_OF_NAN = 1e9
+
+
+class BlockProbe:
+    @torch.inference_mode()
+    def __init__(self, model: Any, device: Any, ids: list[int], source: bytes | None) -> None:
+        self._source = safetensors.torch.load(source) if source else None
+        self._found: dict[str, torch.Tensor] = {}
+        self._residual = model.embed_input_ids(torch.tensor(ids, device=device)).float()
+        self._patches = Patches()
+        for name, module in named_modules([model]):
+            layer = layer_of(name)
+            if layer and layer == name.rpartition(".")[0] and name.endswith(_BLOCK_ENDINGS):
+                self._patches.around(module, "forward", partial(self._run, name))
+
+    def finish(self) -> bytes | None:
+        """Returns the source's outputs or the checkpoint's errors, on the first rank only."""
+        self._patches.undo()
+        return None if get_tensor_model_parallel_rank() else safetensors.torch.save(self._found)
+
+    def _run(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        if not torch.is_tensor(output) or output.numel() != self._residual.numel():
+            return result
+        if self._source is None:
+            self._found[name] = output.reshape(self._residual.shape).to(
+                "cpu", torch.bfloat16, copy=True
+            )
+        elif name in self._source:
+            exact = self._source[name].to(output.device, torch.float32)
+            self._residual += exact
+            # The next norm divides by the stream's size, so the error is relative to that.
+            error = (output.reshape(exact.shape) - exact).square().sum(-1)
+            relative = error / self._residual.square().sum(-1).clamp(min=1e-30)
+            self._found[name] = relative.nan_to_num(_ERROR_OF_NAN, _ERROR_OF_NAN).mean().cpu()
+            output.copy_(exact.view(output.shape))
+        return result

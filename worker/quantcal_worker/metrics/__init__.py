@@ -1,0 +1,1 @@
+"""Pure functions that compare two models. Start with `predictions`, for KL and perplexity."""

@@ -1,0 +1,213 @@
+"""Defines the plan, which holds all that `prepare` decides so that later stages decide nothing.
+
+Field names and defaults feed stored files and digests, so they must not change.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import PlanSummary
+from quantcal_api.spec import Spec
+from quantcal_worker.common.digests import digest
+from quantcal_worker.model.hashes import Hashes
+from quantcal_worker.model.signature import Signature
+
+Device = Literal["cuda", "cpu"]
+
+
+class RowDigests(ApiModel):
+    """Lets a job with calibration.from recognize the rows behind the statistics."""
+
+    length: int
+    """The number of a row's first tokens that its digest covers."""
+    digests: list[str]
+
+    @classmethod
+    def of(cls, rows: Iterable[NDArray[np.int32]], length: int) -> Self:
+        return cls(length=length, digests=sorted({row_digest(ids, length) for ids in rows}))
+
+
+def row_digest(ids: NDArray[np.int32], length: int) -> str:
+    """Returns a short digest, since a false match costs the gate only one row."""
+    return hashlib.sha256(ids[:length].tobytes()).hexdigest()[:8]
+
+
+class Unit(ApiModel):
+    """Consecutive samples that one replica runs, and whose result is stored as one file."""
+
+    index: int
+    batches: list[list[int]]
+    """The length of each sample, batch by batch."""
+    histograms: bool
+    """Whether the KV scale search covers these samples."""
+    moments: bool = False
+    """Whether the products of input channels are collected on these samples."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [length for batch in self.batches for length in batch]
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+
+class EngineSettings(ApiModel):
+    """Every setting of the engine that can change a statistic."""
+
+    version: str
+    device: Device
+    dtype: str
+    tensor_parallel: int
+    max_batched_tokens: int
+    dummy_weights: bool
+    observe_kv: bool
+    observe_channels: bool = False
+    mtp: bool = False
+    args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CollectedStats:
+    """What the statistics hold, or will hold, beside the ranges of the model's linear modules."""
+
+    kv_granularity: Literal["none", "per-tensor", "per-head"]
+    mtp: bool
+
+
+RowOrigin = Literal[
+    "own", "unused", "unused+built-in", "built-in", "held-back", "calibration", "random"
+]
+"""Where the gate's rows come from: verification.dataset, rows that calibration does not use, the
+packaged text, or rows held back from calibration. Only stored results have the last two values."""
+
+
+class Baseline(ApiModel):
+    """Everything that changes the source's predictions, which all its checkpoints share."""
+
+    method: int
+    """A version number, raised when the measuring changes, so that older results are not used."""
+    version: str
+    device: Device
+    dtype: str
+    tensor_parallel: int
+    draft: bool
+    args: dict[str, Any]
+    rows: RowOrigin
+    lengths: list[int]
+    tokens: str
+    """A digest of the rows."""
+
+
+class VerificationPlan(ApiModel):
+    baseline: Baseline
+    tensor_parallel: int
+    args: dict[str, Any]
+    emulated: str | None
+    """The reason why vLLM cannot serve the checkpoint, if it must be emulated instead."""
+    shared_starts: list[int] = Field(default_factory=list)
+    """For each row, how many of its first tokens are not judged."""
+    notes: list[str]
+
+
+class SideFiles(ApiModel):
+    copied: list[str] = Field(default_factory=list)
+    """The source's files that are published beside the weights."""
+    left_out: list[str] = Field(default_factory=list)
+    """Every other file of the source, but for its config and the weights that are quantized."""
+
+
+class RunId(ApiModel):
+    """Identifies the run that a directory's files belong to."""
+
+    fingerprint: str
+    recipe: str
+
+
+class Plan(ApiModel):
+    format_version: Literal[1, 2] = 2
+    fingerprint: str
+    """A digest of all that decides the statistics: the model, the tokens and the engine."""
+    recipe: str = ""
+    """A digest of all that turns the statistics into the checkpoint, if there is one."""
+    alias: RunId | None = None
+    """The ID that the job would have under format version 2, if it resumes a version 1 output."""
+    request: str
+    """The digest of the spec that was planned. See `request_digest`."""
+    commit: str | None
+    """The commit that a Hub model's revision resolved to."""
+    model_identity: str
+    """A digest of the model's config, weights and remote code."""
+    model_weights: str | None = None
+    """A digest of the weight files' content alone."""
+    model_signature: Signature | None = None
+    source_files: Hashes = Field(default_factory=dict)
+    side_files: SideFiles = SideFiles()
+    model_bytes: int
+    engine_settings: EngineSettings | None = Field(default=None, alias="engine")
+    units: list[Unit] = Field(default_factory=list)
+    tokens: str = ""
+    """A digest of the samples."""
+    row_digests: RowDigests | None = None
+    skipped_rows: int = 0
+    needed_sites: list[str]
+    """The statistics that the checkpoint cannot do without."""
+    coverage: CollectedStats
+    reused: str | None = None
+    """The digest of the statistics in `calibration.from`. Such a plan has no engine or units."""
+    verification: VerificationPlan | None = None
+    min_capability: int | None = None
+    """The least compute capability of a GPU that can serve the checkpoint."""
+    notes: list[str] = Field(default_factory=list)
+    """The warnings of `prepare` that are not in the quantization plan."""
+
+    @property
+    def engine(self) -> EngineSettings:
+        assert self.engine_settings, "only a plan with units has an engine"
+        return self.engine_settings
+
+    def fingerprint_for(self, identity: str) -> str:
+        """Returns the fingerprint that this same work has on the model with that identity."""
+        if self.reused:
+            return digest(identity, self.reused)
+        return digest(identity, self.tokens, self.engine, self.units)
+
+    @property
+    def summary(self) -> PlanSummary:
+        return PlanSummary(
+            fingerprint=self.fingerprint,
+            samples=sum(len(unit.lengths) for unit in self.units),
+            tokens=sum(unit.tokens for unit in self.units),
+            skipped_rows=self.skipped_rows,
+            units=len(self.units),
+            model_bytes=self.model_bytes,
+        )
+
+
+def request_digest(spec: Spec) -> str:
+    """Returns a digest that tells whether a stage was given the job that `prepare` planned."""
+    return digest(
+        spec.model.replace(cache_claim=None),
+        spec.dataset,
+        spec.parallelism.tensor_parallel,
+        spec.engine.replace(gpu_memory_utilization=1),
+        spec.calibration,
+        spec.quantization and spec.quantization.replace(parallelism=1),
+        # The limits are applied afresh each time.
+        spec.verification.replace(max_kl=None, max_perplexity_increase=0, allow_emulation=False),
+        *spec.output.copy_files,
+    )
+
+
+OutputKind = Literal["calibration", "model"]
+
+
+def lock_file(kind: OutputKind) -> str:
+    return f".quantcal-{kind}.json"

@@ -1,0 +1,48 @@
+"""Recognizes what format version 1 stored, which knew a model by its files' sizes and versions.
+
+Such results keep their fingerprint and their recipe. The first job that recognizes them adds
+today's to their locks as an alias, and from then on they are known by content like any other.
+"""
+
+from quantcal_api.spec import Spec
+from quantcal_worker.common.digests import digest
+from quantcal_worker.model.identity import identity_in_format_1
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.plan.types import Plan, RunId
+from quantcal_worker.statistics.file_names import MANIFEST
+from quantcal_worker.statistics.manifest import Manifest
+from quantcal_worker.workspace.workspace import Workspace
+
+
+def recognize(plan: Plan, spec: Spec, source: SourceModel, workspace: Workspace) -> Plan:
+    """Returns the plan under the names that its results already have in the output."""
+    today = RunId(fingerprint=plan.fingerprint, recipe=plan.recipe)
+    old = plan.fingerprint_for(identity_in_format_1(source))
+    for lock in (lock for kind in workspace.outputs for lock in workspace.dirs[kind].locks):
+        if lock.alias and lock.alias.fingerprint == today.fingerprint:
+            old = lock.fingerprint
+            break
+        is_candidate = (lock.format_version, lock.fingerprint) == (1, old)
+        if is_candidate and _has_same_signature(plan, old, workspace):
+            break
+    else:
+        return plan
+    plan = plan.replace(fingerprint=old, alias=today)
+    model_lock = workspace.dirs["model"].live.read_lock()
+    if spec.quantization and model_lock and model_lock.fingerprint == old:
+        files = {name: (file.size, file.version) for name, file in source.non_weight_files.items()}
+        recipe = digest(spec.calibration, spec.quantization.replace(parallelism=1), files)
+        is_untouched = model_lock.format_version == 1 and not spec.output.copy_files
+        if model_lock.alias == today or (is_untouched and model_lock.recipe == recipe):
+            return plan.replace(recipe=model_lock.recipe)
+    return plan
+
+
+def _has_same_signature(plan: Plan, fingerprint: str, workspace: Workspace) -> bool:
+    """Compares the stored signature too, since two models may share their sizes and versions."""
+    if plan.reused:  # The manifest in calibration.from has been compared.
+        return True
+    manifest = workspace.dirs["calibration"].live.folder.read_model(MANIFEST, Manifest)
+    stored = manifest if manifest and manifest.fingerprint == fingerprint else None
+    signed = stored or workspace.work(fingerprint).read_plan(plan.request)
+    return signed is not None and signed.model_signature == plan.model_signature

@@ -1,0 +1,186 @@
+"""Builds the quantization plan from the spec and the source's headers, or refuses the job."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from quantcal_api.outcome import Cause
+from quantcal_api.schemes import PRESETS, ModuleKind, QuantizationScheme
+from quantcal_api.spec import Quantization
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.names import attention_blocks, kind_of
+from quantcal_worker.model.source import SourceModel
+from quantcal_worker.model.weights import WeightReader
+from quantcal_worker.plan.types import CollectedStats
+from quantcal_worker.quantization import notes, tp_compat
+from quantcal_worker.quantization.algorithms import ALGORITHMS
+from quantcal_worker.quantization.formats import FORMATS
+from quantcal_worker.quantization.plan import (
+    FusedModule,
+    KvStrategy,
+    Members,
+    QuantizationPlan,
+    SmoothingMapping,
+    config_groups,
+)
+from quantcal_worker.quantization.selection import select_modules
+from quantcal_worker.quantization.smoothing_mappings import find_mappings
+
+
+def build_plan(
+    quantization: Quantization, source: SourceModel, collected: CollectedStats
+) -> QuantizationPlan:
+    config, format_ = source.config, FORMATS[quantization.format]
+    tensors = WeightReader.of(source).tensors
+    uncalibrated = config.draft_prefixes(except_served=collected.mtp)
+    selection = select_modules(quantization, config.family, tensors, uncalibrated)
+    techniques = _Techniques.of(quantization)
+    widths = {name: tensors[f"{m[0]}.weight"].shape[1] for name, m in selection.quantized.items()}
+    modules = list(_assign(quantization, selection.quantized, widths, techniques.applied))
+    places = []
+    if "smoothing" in techniques.applied and config.family.smoothing:
+        places = list(find_mappings(config.family.smoothing, tensors, modules, selection.ignored))
+    kv_cache = _kv_strategies(quantization, collected)
+
+    plan = QuantizationPlan(
+        format=quantization.format,
+        groups=config_groups(modules),
+        algorithm_versions={m.algorithm: ALGORITHMS[m.algorithm].VERSION for m in modules},
+        ignored=selection.ignored,
+        ignore_list=selection.ignore_list,
+        smoothing=[place for place in places if isinstance(place, SmoothingMapping)],
+        techniques=techniques.applied,
+        uncalibrated=uncalibrated,
+        kv_cache=kv_cache,
+        kv_scales=_kv_scales(quantization, source, tensors, kv_cache, uncalibrated),
+        tp_obstacles=tp_compat.obstacles(config, tensors, modules, format_),
+    )
+    _check_loadable(plan, quantization, source)
+    warnings = [
+        *notes.on_ignore_rules(selection),
+        *techniques.warnings,
+        *notes.on_skipped_algorithms(plan, quantization, config, places),
+        *notes.on_unquantized_weights(selection, config, tensors),
+        *notes.on_draft(plan, selection, config, tensors),
+        *notes.on_tensor_parallel(plan),
+    ]
+    return plan.replace(warnings=warnings, remarks=notes.on_design(selection, config))
+
+
+@dataclass(frozen=True)
+class _Techniques:
+    """What becomes of the spec's `smoothing`, `clipping` and `errorFeedback`."""
+
+    applied: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, quantization: Quantization) -> "_Techniques":
+        dtype = PRESETS[quantization.scheme].scheme.weights.dtype
+        # A float's rounding error is in proportion to its value, so smoothing cannot lessen it.
+        helps = {"smoothing": not dtype.is_float, "clipping": dtype.num_bits < 8}
+        helps["errorFeedback"] = True
+        values, given = quantization.model_dump(), quantization.model_dump(exclude_unset=True)
+        applied = [name for name in helps if values[name] and helps[name]]
+        warnings = []
+        if useless := [name for name in helps if given.get(name) and not helps[name]]:
+            warnings.append(f"{quantization.scheme} has no use for {' or '.join(useless)}")
+        if applied and (reason := FORMATS[quantization.format].ROUNDS_TO_NEAREST):
+            warnings.append(
+                f"the {quantization.format} format rounds to nearest {reason}, without "
+                f"{' or '.join(applied)}"
+            )
+            applied = []
+        return cls(applied, warnings)
+
+
+def _assign(
+    quantization: Quantization,
+    quantized: Mapping[str, Members],
+    widths: Mapping[str, int],
+    techniques: list[str],
+) -> Iterator[FusedModule]:
+    schemes: dict[ModuleKind, QuantizationScheme] = {}
+    for name, members in quantized.items():
+        if (kind := kind_of(name)) not in schemes:
+            schemes[kind] = _scheme(quantization, kind, widths)
+        is_clipped = "clipping" in techniques and schemes[kind].weights.dtype.num_bits < 8
+        algorithm = "gptq" if "errorFeedback" in techniques else "rtn"
+        yield FusedModule(
+            name, members, schemes[kind], "mse" if is_clipped else "minmax", algorithm
+        )
+
+
+def _scheme(
+    quantization: Quantization, kind: ModuleKind, widths: Mapping[str, int]
+) -> QuantizationScheme:
+    """The default group is the widest that divides the input of every quantized module."""
+    preset = PRESETS[quantization.scheme]
+    scheme = preset.scheme_for(quantization.format, kind)
+    if scheme.weights.strategy != "group":
+        return scheme
+    fitting = [size for size in preset.group_sizes if all(n % size == 0 for n in widths.values())]
+    default = max(fitting, default=min(preset.group_sizes))
+    size = quantization.group_size or default
+    if size not in fitting:
+        name = next(name for name, width in widths.items() if width % size)
+        advice = f"use a groupSize of {fitting[0]}" if fitting else "add it to quantization.ignore"
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"groups of {size} do not divide the {widths[name]} inputs of {name}: {advice}",
+        )
+    return scheme.replace(weights=scheme.weights.replace(group_size=size))
+
+
+def _kv_strategies(quantization: Quantization, collected: CollectedStats) -> dict[str, KvStrategy]:
+    if (asked := quantization.kv_cache) is None:
+        return {}
+    measured: KvStrategy = "per-head" if collected.kv_granularity == "per-head" else "per-tensor"
+    return {
+        "k": "dynamic" if asked.k == "dynamic" else asked.k_granularity or measured,
+        "v": "dynamic" if asked.v == "dynamic" else asked.v_granularity or measured,
+    }
+
+
+def _kv_scales(
+    quantization: Quantization,
+    source: SourceModel,
+    tensors: Iterable[str],
+    strategies: Mapping[str, KvStrategy],
+    uncalibrated: tuple[str, ...],
+) -> list[tuple[str, str]]:
+    """Every attention block gets its scales, whether or not its weights are quantized."""
+    if not (sides := [side for side, strategy in strategies.items() if strategy != "dynamic"]):
+        return []
+    blocks = attention_blocks(tensors)
+    if not FORMATS[quantization.format].NEEDS_EVERY_KV_SCALE:
+        blocks = [block for block in blocks if not block.startswith(uncalibrated)]
+    if source.config.has_latent_attention:
+        obstacle = "uses MLA, whose KV scale vLLM does not load from a checkpoint"
+    elif not blocks:
+        obstacle = "has no self_attn modules to hold KV scales"
+    elif any(block.startswith(uncalibrated) for block in blocks):
+        obstacle = (
+            "has an attention block that is not calibrated, such as MTP's, and would get no scale"
+        )
+    else:
+        return [(block, side) for block in blocks for side in sides]
+    raise StageError(Cause.INVALID_MODEL, f"{source.uri} {obstacle}: remove quantization.kvCache")
+
+
+def _check_loadable(
+    plan: QuantizationPlan, quantization: Quantization, source: SourceModel
+) -> None:
+    if unsupported_reason := FORMATS[plan.format].unsupported_reason(plan, source.config.family):
+        raise StageError(Cause.INVALID_SPEC, f"the {plan.format} format {unsupported_reason}")
+    if any(site.startswith("model.language_model.") for site in plan.needed_sites):
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"vLLM renames the modules of {source.uri}, so calibrated scales would not be "
+            "found: choose a scheme with no static scale, and remove quantization.kvCache",
+        )
+    if not plan.tensor_parallel_sizes:
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"no engine could load {quantization.scheme} of this model, even on one GPU: "
+            f"{plan.tp_obstacles[1]}. Choose another scheme, or ignore such modules",
+        )

@@ -1,0 +1,133 @@
+"""The compressed-tensors format. A `kv_cache_scheme` in it turns vLLM's FP8 cache on.
+
+The library of that name takes seconds to import, so only the tests read our checkpoints with it.
+"""
+
+from collections.abc import Mapping
+from typing import Final
+
+import torch
+
+from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationScheme
+from quantcal_worker.model.families.base import Family
+from quantcal_worker.model.names import experts_of
+from quantcal_worker.quantization.formats.base import (
+    Document,
+    Format,
+    Linear,
+    Quantized,
+    TensorSpec,
+)
+from quantcal_worker.quantization.plan import QuantizationPlan
+
+_KV_STRATEGIES: Final = {"per-tensor": "tensor", "per-head": "attn_head"}
+_ROUTED_EXPERTS: Final = r"re:.*\.experts\.\d+\..*"
+
+
+class CompressedTensors(Format):
+    def config(self, plan: QuantizationPlan) -> Document:
+        by_is_expert = {bool(experts_of(name)): m.scheme for name, m in plan.modules.items()}
+        usual = by_is_expert.get(False) or by_is_expert[True]
+        # A pattern wins over a class name.
+        targets = {by_is_expert.get(True, usual): _ROUTED_EXPERTS} | {usual: "Linear"}
+        kv_cache = None
+        if strategy := plan.kv_cache.get("k"):
+            fp8 = QuantizationArgs(dtype=QuantDType.FP8, strategy="tensor")
+            kv_cache = _arguments(fp8) | {"strategy": _KV_STRATEGIES[strategy]}
+        return {
+            "quantization_config": {
+                "quant_method": "compressed-tensors",
+                "format": _compressor(usual),
+                "quantization_status": "compressed",
+                "config_groups": {
+                    f"group_{number}": _config_group(scheme, target)
+                    for number, (scheme, target) in enumerate(targets.items())
+                },
+                "ignore": plan.ignore_list,
+                "kv_cache_scheme": kv_cache,
+            }
+        }
+
+    def unsupported_reason(self, plan: QuantizationPlan, family: Family) -> str | None:
+        if any(_is_packed(each.scheme) and each.scheme.input_activations for each in plan.groups):
+            # `cutlass_pack_scale_fp8` copies the scales on the default CUDA stream, and does not
+            # wait for vLLM's own stream to write them. tests/gpu/test_streams.py shows it.
+            return (
+                "is refused for w4a8: vLLM 0.35 has a race while it loads such weights, and then "
+                "serves noise with no error. Use w4a16 for the same size, fp8-dynamic for FP8 "
+                "arithmetic, or the slimquant format for Hygon's SGLang"
+            )
+        if len(set(plan.kv_cache.values())) > 1:
+            return "needs the same granularity for keys and values"
+        return None
+
+    def scale_dtype(self, linear: Linear) -> torch.dtype:
+        return linear.model_dtype if _is_packed(linear.scheme) else torch.float32
+
+    def tensors(self, linear: Linear) -> dict[str, TensorSpec]:
+        tensors = super().tensors(linear)
+        if not _is_packed(linear.scheme):
+            return tensors
+        del tensors["weight"]
+        bits = linear.scheme.weights.dtype.num_bits
+        words = (linear.rows, linear.columns * bits // 32)
+        return tensors | {
+            "weight_packed": TensorSpec(torch.int32, words, lambda q: pack(q.weight, bits)),
+            "weight_scale": tensors["weight_scale"]._replace(dtype=linear.model_dtype),
+            "weight_shape": TensorSpec(torch.int64, (2,), lambda q: torch.tensor(q.weight.shape)),
+        }
+
+    def read(self, scheme: QuantizationScheme, tensors: Mapping[str, torch.Tensor]) -> Quantized:
+        if _is_packed(scheme):
+            weight = _unpack(tensors["weight_packed"], scheme.weights.dtype.num_bits)
+            tensors = {**tensors, "weight": weight}
+        return super().read(scheme, tensors)
+
+
+def pack(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """Packs values into 32-bit words, each offset to be unsigned, the first in the lowest bits."""
+    unsigned, each = values.view(torch.uint8) + (1 << bits - 1), 8 // bits
+    packed = unsigned[:, ::each]
+    for place in range(1, each):
+        packed = packed | unsigned[:, place::each] << place * bits
+    # safetensors and every supported processor are little-endian.
+    return packed.contiguous().view(torch.int32)
+
+
+def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
+    packed = words.view(torch.uint8)
+    fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return (torch.stack(fields, dim=-1).flatten(1) - (1 << bits - 1)).view(torch.int8)
+
+
+def _is_packed(scheme: QuantizationScheme) -> bool:
+    """vLLM reads integers as they are only in W8A8."""
+    dtype = scheme.weights.dtype
+    return not dtype.is_float and (dtype.num_bits < 8 or not scheme.input_activations)
+
+
+def _compressor(scheme: QuantizationScheme) -> str:
+    if scheme.weights.dtype.is_float:
+        return "float-quantized"
+    return "pack-quantized" if _is_packed(scheme) else "int-quantized"
+
+
+def _config_group(scheme: QuantizationScheme, target: str) -> Document:
+    inputs = scheme.input_activations and _arguments(scheme.input_activations)
+    return {"targets": [target], "weights": _arguments(scheme.weights), "input_activations": inputs}
+
+
+def _arguments(args: QuantizationArgs) -> Document:
+    return {
+        "num_bits": args.dtype.num_bits,
+        "type": "float" if args.dtype.is_float else "int",
+        "strategy": args.strategy,
+        "symmetric": True,
+        "dynamic": args.dynamic,
+        **args.model_dump(
+            mode="json",
+            include={"group_size", "block_structure"},
+            exclude_none=True,
+            by_alias=False,
+        ),
+    }

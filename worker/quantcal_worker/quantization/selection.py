@@ -1,0 +1,147 @@
+"""Finds the source's linear modules, fuses them as vLLM does, and selects those to quantize."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Final
+
+from quantcal_api.outcome import Cause
+from quantcal_api.schemes import PRESETS
+from quantcal_api.spec import Quantization
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.families.base import Family
+from quantcal_worker.model.names import experts_of, natural_order
+from quantcal_worker.quantization.formats import FORMATS
+from quantcal_worker.quantization.ignore_rules import match_rules
+from quantcal_worker.quantization.plan import Members
+from quantcal_worker.storage.safetensors import StoredTensor
+
+_EMBEDDING: Final = re.compile(r"(?<!un)embed_")
+_QUANTIZABLE_DTYPES: Final = ("BF16", "F16", "F32", "F8_E4M3")
+
+
+@dataclass(frozen=True)
+class Selection:
+    quantized: dict[str, Members]
+    ignored: dict[str, Members]
+    ignore_list: list[str]
+    """Some loaders look for a fused module's own name, and others for its members'."""
+    idle_rules: list[str]
+    """The ignore rules that match nothing."""
+    unasked: list[str]
+    """The ignored modules that neither an ignore rule nor `quantization.modules` left out."""
+    unrecognized: list[str]
+    """The tensors of several dimensions that are no linear weights, and that no rule names."""
+
+
+def select_modules(
+    quantization: Quantization,
+    family: Family,
+    tensors: Mapping[str, StoredTensor],
+    uncalibrated: tuple[str, ...],
+) -> Selection:
+    """Modules under the `uncalibrated` prefixes have no range, so no static scale can be given."""
+    linears = _fused_linears(family, tensors)
+    others = _other_matrices(tensors, linears)
+    names = {name for fused, members in linears.items() for name in (fused, *members)}
+    by_rule = match_rules(quantization.ignore, names | others.keys())
+    matched = set[str]().union(*by_rule.values())
+
+    scheme = PRESETS[quantization.scheme].scheme_for(quantization.format, "attention")
+    rangeless = uncalibrated if scheme.static_input else ()
+    forced = FORMATS[quantization.format].ALSO_QUANTIZES
+    quantizable = [name for name in linears if family.is_quantizable(name) or name.endswith(forced)]
+    only_experts = quantization.modules == "routed-experts"
+    out_of_scope = {name for name in quantizable if only_experts and not experts_of(name)}
+    quantized = {
+        name: linears[name]
+        for name in quantizable
+        if name not in out_of_scope
+        and not _is_ignored(name, linears[name], matched)
+        and not name.startswith(rangeless)
+    }
+    if not quantized:
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"nothing is left to quantize: the model has no "
+            f"{'routed experts' if only_experts else 'linear modules'} in `layers` that "
+            "quantization.ignore does not match",
+        )
+    ignored = {name: members for name, members in linears.items() if name not in quantized}
+    _check_experts_go_together(quantized, ignored)
+    _check_dtypes(tensors, quantized)
+    listed = (
+        n for fused, members in ignored.items() for n in (*members, family.engine_name(fused))
+    )
+    return Selection(
+        quantized,
+        ignored,
+        ignore_list=list(dict.fromkeys(listed)),
+        idle_rules=[rule for rule, found in by_rule.items() if not found],
+        unasked=[
+            member
+            for name, members in ignored.items()
+            for member in members
+            if not (name in matched or member in matched or name in out_of_scope)
+        ],
+        unrecognized=[tensor for module, tensor in others.items() if module not in matched],
+    )
+
+
+def _fused_linears(family: Family, tensors: Mapping[str, StoredTensor]) -> dict[str, Members]:
+    linears = {
+        name.removesuffix(".weight")
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and len(tensor.shape) == 2 and not _EMBEDDING.search(name)
+    }
+    members = defaultdict(list)
+    for module in sorted(linears, key=natural_order):
+        members[family.fused_name(module, linears)].append(module)
+    # A tied head has no tensor, but loaders still build the module.
+    members.setdefault("lm_head", ["lm_head"])
+    return {name: tuple(found) for name, found in members.items()}
+
+
+def _other_matrices(
+    tensors: Mapping[str, StoredTensor], linears: Mapping[str, Members]
+) -> dict[str, str]:
+    """Returns each one's name, by the name that a rule would match."""
+    known = {f"{member}.weight" for members in linears.values() for member in members}
+    return {
+        name.removesuffix(".weight"): name
+        for name, tensor in tensors.items()
+        if name not in known and len([size for size in tensor.shape if size > 1]) > 1
+    }
+
+
+def _is_ignored(name: str, members: Members, matched: Set[str]) -> bool:
+    if name in matched:
+        return True
+    unmatched = [member for member in members if member not in matched]
+    if 0 < len(unmatched) < len(members):
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"quantization.ignore matches only part of {name}, which engines run as one "
+            f"module: ignore {' and '.join(unmatched)} too",
+        )
+    return not unmatched
+
+
+def _check_experts_go_together(quantized: Iterable[str], ignored: Iterable[str]) -> None:
+    in_both = set(map(experts_of, quantized)) & set(map(experts_of, ignored))
+    if split := sorted(filter(None, in_both)):
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"quantization.ignore matches only part of {split[0]}, which engines run as one "
+            "module: ignore all of these experts or none",
+        )
+
+
+def _check_dtypes(tensors: Mapping[str, StoredTensor], quantized: Mapping[str, Members]) -> None:
+    for name in (f"{member}.weight" for members in quantized.values() for member in members):
+        if tensors[name].dtype not in _QUANTIZABLE_DTYPES:
+            raise StageError(
+                Cause.INVALID_MODEL,
+                f"{name} is {tensors[name].dtype} already: use the model's 16-bit original",
+            )

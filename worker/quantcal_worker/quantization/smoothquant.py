@@ -1,0 +1,66 @@
+"""Chooses a smoothing scale for each channel, by which inputs are divided and weights multiplied.
+
+Each candidate is a power of the channels' sizes, as in SmoothQuant and AWQ. The one with the least
+estimated error in the output wins, so a tensor that smoothing would not help is left alone.
+"""
+
+from collections.abc import Iterator
+from typing import Final
+
+import torch
+
+from quantcal_api.schemes import QuantizationArgs, QuantizationScheme
+from quantcal_worker.quantization.scaling import expand, minmax_scales
+
+_STRENGTHS: Final = tuple(step / 10 for step in range(1, 10))
+_WIDEST_RATIO: Final = 2.0**8
+"""No scale is further from the typical one, which keeps a smoothed norm within float16's range."""
+
+
+def choose_scales(
+    scheme: QuantizationScheme, sample: torch.Tensor, mean_square: torch.Tensor, amax: torch.Tensor
+) -> torch.Tensor:
+    """`sample` holds some rows of the weights that read the input with these statistics."""
+    power = sample.square().mean(0)
+
+    def error(scales: torch.Tensor) -> float:
+        smoothed = mean_square / scales.square()
+        steps = minmax_scales(sample * scales, scheme.weights, torch.float32)
+        mean_steps = steps.square().mean(0, keepdim=True)
+        weight_noise = expand(mean_steps, scheme.weights, 1, len(power)) / 12
+        total = (weight_noise * smoothed).sum(dtype=torch.float64)
+        if scheme.input_activations:
+            input_noise = _input_noise(scheme.input_activations, smoothed, amax / scales)
+            total += (input_noise * power * scales.square()).sum(dtype=torch.float64)
+        return float(total)
+
+    return min(_candidates(mean_square.sqrt(), amax, power.sqrt()), key=error)
+
+
+def _candidates(
+    rms: torch.Tensor, amax: torch.Tensor, weights: torch.Tensor
+) -> Iterator[torch.Tensor]:
+    yield torch.ones_like(rms)
+    for sizes in (rms, amax):
+        for strength in _STRENGTHS:
+            scales = _relative(sizes) ** strength / _relative(weights) ** (1 - strength)
+            yield _relative(scales).clamp(1 / _WIDEST_RATIO, _WIDEST_RATIO)
+
+
+def _relative(sizes: torch.Tensor) -> torch.Tensor:
+    """Divides by the median. A channel that was silent may not always be, so it counts as quiet."""
+    typical = sizes.quantile(0.5, interpolation="lower")
+    return (sizes / typical).clamp(min=1 / 32) if typical > 0 else torch.ones_like(sizes)
+
+
+def _input_noise(
+    args: QuantizationArgs, mean_square: torch.Tensor, amax: torch.Tensor
+) -> torch.Tensor:
+    """Returns the variance of each channel's rounding error."""
+    if args.dtype.is_float:
+        return torch.zeros_like(mean_square)  # It follows the value, whatever the scales are.
+    peak = amax.max()
+    if args.dynamic is True:
+        # A token's own peak is a few times the size of the larger channels.
+        peak = 4 * mean_square.square().mean().sqrt().sqrt() + mean_square.max().sqrt()
+    return ((peak / args.dtype.max).square() / 12).minimum(mean_square)

@@ -1,1 +1,0 @@
-"""Data parallelism: each rank is one replica that takes the next unit until none is left."""

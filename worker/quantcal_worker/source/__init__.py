@@ -1,1 +1,0 @@
-"""The model that a job starts from: its files, its config and its tensors."""

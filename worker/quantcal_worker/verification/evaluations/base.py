@@ -1,0 +1,59 @@
+"""The protocol of an evaluation: its key, how it runs, and how it is judged.
+
+A new evaluation is a subclass in a file of its own, and an entry in `EVALUATIONS`. To show its
+result, give `report.contents.Report` a field, and fill it in `report.assemble`.
+"""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import Failure
+from quantcal_worker.verification.eval_run import PREDICTING, EngineMode, EvalRun
+
+if TYPE_CHECKING:
+    from quantcal_worker.engine.eval_engine import EvalEngine
+
+Result = TypeVar("Result", bound=ApiModel)
+
+
+class Evaluation(ABC, Generic[Result]):
+    """The `measure_` methods run beside the engine, and the others in the stage's own process."""
+
+    RESULT: type[Result]
+    MODE: ClassVar[EngineMode] = PREDICTING
+    """How vLLM is started. The evaluations of one mode share one engine of each model."""
+
+    def __init__(self, run: EvalRun) -> None:
+        self.run, self.cache = run, run.cache
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """The result's name in the cache, which must change with the evaluation's own settings."""
+
+    @property
+    def is_requested(self) -> bool:
+        return True
+
+    def skip_note(self, *, has_failed: bool) -> str | None:
+        """Returns why this evaluation is skipped, for the report, or None if it runs."""
+        return None
+
+    def has_source_result(self) -> bool:
+        """Tells whether the cache has what `measure_source` stores."""
+        return True
+
+    def measure_source(self, engine: "EvalEngine") -> None:
+        """Stores in the cache what the checkpoint will be compared with.
+
+        Data derived from prompts must be stored as safetensors, which the clean-up deletes.
+        """
+
+    @abstractmethod
+    def measure_checkpoint(self, engine: "EvalEngine") -> Result:
+        """Returns figures that do not depend on the job's limits, so that those may change."""
+
+    def judge(self, result: Result) -> list[Failure]:
+        """Returns the reasons not to publish the checkpoint."""
+        return []

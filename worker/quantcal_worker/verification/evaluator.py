@@ -1,0 +1,75 @@
+"""Runs the evaluations of one engine, in this process or in a Ray actor, and stores the results."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from quantcal_api.base import ApiModel
+from quantcal_api.outcome import Cause
+from quantcal_worker.common.digests import digest
+from quantcal_worker.common.errors import and_more
+from quantcal_worker.engine import environment, gpu_capability
+from quantcal_worker.engine.failures import NoKernelError
+from quantcal_worker.quantization.fake_quant import fake_quant_rules
+from quantcal_worker.verification.eval_run import EvalRun
+from quantcal_worker.verification.evaluations import evaluations_of
+
+if TYPE_CHECKING:
+    from quantcal_worker.engine.eval_engine import EvalEngine
+
+
+class Measurement(ApiModel):
+    """The results of one start of vLLM on the checkpoint, which are stored as one file."""
+
+    emulated: str | None
+    notes: list[str]
+    results: dict[str, Any]
+    """Each evaluation's result, by its key."""
+
+
+def measurement_key(run: EvalRun) -> str:
+    return digest([evaluation.key for evaluation in evaluations_of(run)])[:16]
+
+
+class Evaluator:
+    def __init__(self, run: EvalRun) -> None:
+        self.run = run
+
+    def start_in(self, group: Any) -> None:
+        """Does all the work of a Ray actor in one call, since loading the model is most of it."""
+        from quantcal_worker.distributed.nodes import fetch_on_each_node
+
+        fetch_on_each_node(group, self.run.check_and_fetch)
+        self.measure(spans_bundles=group.bundle_count > 1)
+
+    def measure(self, *, spans_bundles: bool = False) -> None:
+        run = self.run
+        with closing(self._start_engine(spans_bundles)) as engine:
+            if run.subject == "checkpoint":
+                run.cache.write(measurement_key(run), self._measure_checkpoint(engine))
+                return
+            for evaluation in evaluations_of(run):
+                if not evaluation.has_source_result():
+                    evaluation.measure_source(engine)
+
+    def _start_engine(self, spans_bundles: bool) -> "EvalEngine":
+        run, job = self.run, self.run.job
+        run.check_node()
+        environment.configure(run.planned.baseline.device)
+        from quantcal_worker.engine.eval_engine import EvalEngine, compute_capability
+
+        capability = compute_capability()
+        gpu_capability.check_gpu_can_serve(job.spec, job.plan, capability)
+        if run.is_quantized and (
+            reason := gpu_capability.why_unfit(job.spec, job.plan, capability)
+        ):
+            raise NoKernelError(Cause.INVALID_MODEL, reason)
+        return EvalEngine(run.engine_arguments(spans_bundles=spans_bundles))
+
+    def _measure_checkpoint(self, engine: "EvalEngine") -> Measurement:
+        run, notes = self.run, []
+        if run.emulated:
+            rules = fake_quant_rules(run.job.layout, run.scales)
+            if missing := engine.fake_quantize(rules):
+                notes.append(f"the input of {and_more(missing)} was not found, and so not rounded")
+        results = {each.key: each.measure_checkpoint(engine) for each in evaluations_of(run)}
+        return Measurement(emulated=run.emulated, notes=notes, results=results)

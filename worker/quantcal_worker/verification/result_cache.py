@@ -1,0 +1,60 @@
+"""Keeps verification's results in work/, so that no model is loaded twice for the same answer."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Final, Self, TypeVar
+
+import numpy as np
+from pydantic import RootModel
+
+from quantcal_api.base import ApiModel
+from quantcal_worker.common.digests import digest
+from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.plan.types import Baseline
+from quantcal_worker.storage import Folder
+from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.work import whole_tensor_files
+
+_Model = TypeVar("_Model", bound=ApiModel)
+
+_ROWS: Final = "rows.json"
+
+
+@dataclass(frozen=True)
+class ResultCache:
+    folder: Folder
+    """The baseline's folder, which all checkpoints of the source share."""
+    baseline: Baseline
+    checkpoint: str
+    """A digest of the checkpoint's files, and of how it is served."""
+
+    @classmethod
+    def open(cls, job: JobContext, hashes: Mapping[str, str] | None = None) -> Self:
+        """`hashes` are those of the checkpoint's files. Only `read` and `write` need them."""
+        planned = job.plan.verification
+        assert planned
+        folder = job.work.folder / "verification" / digest(planned.baseline)[:32]
+        return cls(folder, planned.baseline, digest(hashes, planned)[:32])
+
+    def write_rows(self, rows: Sequence[TokenIds]) -> None:
+        self.folder.write(_ROWS, json.dumps([row.tolist() for row in rows]).encode())
+
+    def rows(self) -> list[list[int]]:
+        """Returns the held-out rows, or none if a job has succeeded or their file is damaged."""
+        stored = self.folder.read_model(_ROWS, RootModel[list[list[int]]])
+        rows = stored.root if stored else []
+        is_whole = token_digest([np.array(row, np.int32) for row in rows]) == self.baseline.tokens
+        return rows if is_whole else []
+
+    def has_tensor_files(self, names: Iterable[str]) -> bool:
+        files = set(names)
+        return whole_tensor_files(self.folder, files) == files
+
+    def write(self, key: str, result: ApiModel) -> None:
+        """Stores a result that holds for this checkpoint alone."""
+        self.folder.write(f"{self.checkpoint}-{key}.json", result.model_dump_json().encode())
+
+    def read(self, key: str, model: type[_Model]) -> _Model | None:
+        """Returns None if the result is missing or damaged."""
+        return self.folder.read_model(f"{self.checkpoint}-{key}.json", model)

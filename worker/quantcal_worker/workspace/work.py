@@ -1,0 +1,119 @@
+"""Reads and writes work/FINGERPRINT: the plans, each unit's tokens and each unit's result.
+
+Everything here follows from the fingerprint, so runs cannot disturb each other. A damaged file
+counts as missing, and is made again.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
+
+import numpy as np
+import safetensors.numpy
+
+from quantcal_api.outcome import Cause
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.plan.types import Plan, Unit
+from quantcal_worker.quantization.plan import QuantizationPlan
+from quantcal_worker.statistics import codec
+from quantcal_worker.statistics.observation import Statistics
+from quantcal_worker.storage import Folder
+from quantcal_worker.storage.backend import parallel_map
+from quantcal_worker.storage.safetensors import read_header
+from quantcal_worker.workspace.usage import Usage
+
+
+class DamagedWorkError(StageError):
+    """Stored work is damaged, and an earlier stage will make it again when it next runs."""
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    folder: Folder
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.folder / "usage")
+
+    def write_plan(self, plan: Plan) -> None:
+        self.folder.write(_plan_file(plan.request), plan.model_dump_json().encode())
+
+    def read_plan(self, request: str) -> Plan | None:
+        return self.folder.read_model(_plan_file(request), Plan)
+
+    def delete_plan(self, request: str) -> None:
+        self.folder.delete([_plan_file(request)])
+
+    def write_quantization_plan(self, recipe: str, plan: QuantizationPlan) -> None:
+        self.folder.write(f"quantization-{recipe}.json", plan.model_dump_json().encode())
+
+    def read_quantization_plan(self, recipe: str) -> QuantizationPlan | None:
+        return self.folder.read_model(f"quantization-{recipe}.json", QuantizationPlan)
+
+    def write_samples(self, plan: Plan, samples: Sequence[TokenIds]) -> None:
+        remaining, files = iter(samples), {}
+        for unit in plan.units:
+            ids = np.concatenate(list(islice(remaining, len(unit.lengths))))
+            files[_file(unit)] = safetensors.numpy.save({"ids": ids})
+        parallel_map((self.folder / "units").write, files, files.values())
+
+    def read_samples(self, unit: Unit) -> list[TokenIds]:
+        folder = self.folder / "units"
+        try:
+            ids = safetensors.numpy.load(folder.read(_file(unit)))["ids"]
+        except (FileNotFoundError, safetensors.SafetensorError) as error:
+            raise DamagedWorkError(
+                Cause.STAGE_OUT_OF_ORDER,
+                f"{folder.uri}/{_file(unit)} is missing or damaged: run `quantcal prepare`",
+            ) from error
+        return np.split(ids, list(accumulate(unit.lengths[:-1])))
+
+    def make_partials_folder(self) -> None:
+        """Makes the folder on a volume, as this process's user.
+
+        Ray's workers may run as root, and the last stage could not empty a folder that they made.
+        """
+        if path := (self.folder / "partials").path:
+            path.mkdir(parents=True, exist_ok=True)
+
+    def write_partial(self, unit: Unit, statistics: Statistics) -> None:
+        (self.folder / "partials").write(_file(unit), codec.encode(statistics, checksum=True))
+
+    def read_partial(self, unit: Unit) -> Statistics | None:
+        """Returns a unit's result. A damaged one is deleted, so that the unit runs again."""
+        folder = self.folder / "partials"
+        try:
+            return codec.decode(folder.read(_file(unit)))
+        except (KeyError, TypeError, ValueError):
+            folder.delete([_file(unit)])
+            return None
+
+    def partial_uri(self, unit: Unit) -> str:
+        return f"{self.folder.uri}/partials/{_file(unit)}"
+
+    def unfinished(self, units: Sequence[Unit]) -> list[Unit]:
+        stored = whole_tensor_files(self.folder / "partials", map(_file, units))
+        return [unit for unit in units if _file(unit) not in stored]
+
+
+def whole_tensor_files(folder: Folder, names: Iterable[str]) -> set[str]:
+    """Returns the safetensors files that exist, and are as long as their headers say."""
+    present = folder.files()
+
+    def if_whole(name: str) -> str | None:
+        try:
+            read_header(folder.read_range, name, present[name].size)
+        except (FileNotFoundError, ValueError):
+            return None
+        return name
+
+    return set(filter(None, parallel_map(if_whole, present.keys() & set(names))))
+
+
+def _plan_file(request: str) -> str:
+    return f"plan-{request}.json"
+
+
+def _file(unit: Unit) -> str:
+    return f"{unit.index:06}.safetensors"
