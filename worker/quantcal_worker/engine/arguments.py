@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import safe_open
 
 from quantcal_api.spec import Serving, Spec
+from quantcal_worker.engine.cpu_cache import cpu_cache
 from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
 from quantcal_worker.engine.user_arguments import READERS
 from quantcal_worker.model.config import CONFIG, ModelConfig
@@ -119,7 +120,7 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         "use_tqdm_on_load": False,
     }
     if config.device == "cpu":
-        arguments |= _cpu_cache(workload.cached_tokens + _SPARE_POSITIONS, sequences)
+        arguments |= cpu_cache(workload.cached_tokens + _SPARE_POSITIONS, sequences)
     if config.device == "cuda":
         arguments |= kernel_choices()
     if config.draft:
@@ -145,16 +146,3 @@ def tensor_names(folder: Path) -> dict[str, None]:
 def _needs_unstacking(folder: Path) -> bool:
     config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
     return config.family.is_saved_from_memory(tensor_names(folder))
-
-
-def _cpu_cache(tokens: int, sequences: int) -> Arguments:
-    """Sizes the KV cache to just fit. By default vLLM takes most of the machine's memory."""
-    return {
-        "block_size": 32,
-        # Otherwise each kind of layer, such as those with a sliding window, needs as many blocks.
-        "disable_hybrid_kv_cache_manager": True,
-        # MLA halves the block size. Each sequence may also leave a block partly empty.
-        "num_gpu_blocks_override": tokens // 16 + sequences + 2,
-        # Any size here skips the profiling pass. The number of blocks then overrides it.
-        "kv_cache_memory_bytes": 2**26,
-    }
