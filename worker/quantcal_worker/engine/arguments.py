@@ -10,6 +10,7 @@ from safetensors import safe_open
 from quantcal_api.spec import Serving, Spec
 from quantcal_worker.engine.cpu_cache import cpu_cache
 from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
+from quantcal_worker.engine.image_arguments import TEXT_ONLY
 from quantcal_worker.engine.user_arguments import READERS
 from quantcal_worker.model.config import CONFIG, ModelConfig
 from quantcal_worker.model.weight_files import weight_paths
@@ -109,7 +110,7 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         "tensor_parallel_size": config.tensor_parallel,
         "distributed_executor_backend": "ray" if config.spans_bundles else on_one_node,
         "worker_extension_cls": "quantcal_worker.engine.extension.Extension",
-        "skip_tokenizer_init": True,
+        **TEXT_ONLY,
         "enforce_eager": True,
         "enable_prefix_caching": False,
         "enable_chunked_prefill": True,
