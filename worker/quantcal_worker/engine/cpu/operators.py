@@ -6,7 +6,6 @@ from functools import cache
 import torch
 
 from quantcal_worker.common import fp8
-from quantcal_worker.engine.cpu.experts import EXPERTS
 
 
 def _bind_memory(nodes: list[int]) -> None:
@@ -24,10 +23,6 @@ def _quantize_fp8(
 def _activate_to_fp8(output: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
     gate, up = values.chunk(2, dim=-1)
     output.copy_(fp8.quantize(torch.nn.functional.silu(gate) * up, scale))
-
-
-def _keep_layout(weight: torch.Tensor, output: torch.Tensor, instruction_set: str) -> None:
-    output.copy_(weight)
 
 
 def _attend_to_latents(
@@ -53,10 +48,6 @@ _OPERATORS: dict[str, Callable[..., None]] = {
     "static_scaled_fp8_quant(Tensor(a!) output, Tensor values, Tensor scale, "
     "int[]? group=None) -> ()": _quantize_fp8,
     "silu_and_mul_quant(Tensor(a!) output, Tensor values, Tensor scale) -> ()": _activate_to_fp8,
-    "prepack_moe_weight(Tensor weight, Tensor(a!) output, str isa) -> ()": _keep_layout,
-    "cpu_fused_moe(Tensor(a!) output, Tensor values, Tensor gate_up, Tensor down, "
-    "Tensor? gate_up_bias, Tensor? down_bias, Tensor router_weights, Tensor ids, "
-    "bool weighted_already, str kind, str isa) -> ()": EXPERTS.run,
     "mla_decode_kvcache(Tensor(a!) output, Tensor queries, Tensor cache, float scale, "
     "Tensor block_tables, Tensor lengths) -> ()": _attend_to_latents,
 }

@@ -10,27 +10,37 @@ from typing import Any
 import torch
 from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.platforms import current_platform
+from vllm.model_executor.layers.linear import LinearBase
 
-from quantcal_worker.engine.cpu.experts import EXPERTS as CPU_EXPERTS
 from quantcal_worker.engine.hooks.base import Hook, HookContext
 from quantcal_worker.engine.observers.activations import ActivationObserver
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.statistics.observation import Kind, Site
 
 Method = Callable[..., Any]
+_LINEAR = (LinearBase, torch.nn.Linear)
 
 
 def backend_of(experts: Any) -> Any:
-    """Returns the object that runs the experts' `activation`, if any. Layers may share one."""
-    if current_platform.is_cpu():
-        return CPU_EXPERTS
+    """Returns the object that runs the experts' `activation`, if any."""
     return getattr(experts.routed_experts.quant_method.moe_kernel, "fused_experts", None)
 
 
+def first_input(experts: Any, x: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+    """Returns what the first matmul takes. Llama 4 weights a token before its one expert."""
+    if experts.routed_experts.apply_router_weight_on_input:
+        return x * topk_weights.to(x.dtype)
+    return x
+
+
 class ExpertsHook(Hook):
+    """The sites are `gate_up_proj` and `down_proj`, even for experts that have no gate."""
+
     def __init__(self, name: str, module: Any, context: HookContext) -> None:
         super().__init__(name, module, context)
+        # No MXFP4 backend shows its second input, and such experts are published as they are.
+        if module.routed_experts.quant_method.moe_quant_config.weight_quant_dtype == "mxfp4":
+            return
         config = module.moe_config
         self._gate_up, self._down = (
             Site(
@@ -45,12 +55,16 @@ class ExpertsHook(Hook):
             context.shard_of(self._gate_up),
             context.shard_of(self._down, split=config.tp_size > 1, by_expert=True),
         ]
-        self._router = context.sibling(name, "gate")
+        # Gemma 4's router is no linear module, and takes another tensor than its experts do.
+        routers = (context.sibling(name, router) for router in ("gate", "router"))
+        self._router = next((router for router in routers if isinstance(router, _LINEAR)), None)
         self._ids: torch.Tensor | None = None
         """The chosen experts, set only while this layer runs, because layers share patched objects.
         """
 
     def attach(self, observer: ActivationObserver, patches: Patches) -> None:
+        if not self.shards:
+            return
         self._observer = observer
         patches.around(self.module.routed_experts, "forward_modular", self._run_experts)
         # With no backend nothing is counted at down_proj, and the unit's check names that site.
@@ -66,7 +80,8 @@ class ExpertsHook(Hook):
     def _run_experts(
         self, original: Method, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **rest: Any
     ) -> Any:
-        self._observer.observe_routed(self._gate_up.name, x, topk_ids)
+        values = first_input(self.module, x, topk_weights)
+        self._observer.observe_routed(self._gate_up.name, values, topk_ids)
         self._ids = topk_ids
         try:
             return original(x, topk_weights, topk_ids, **rest)

@@ -50,16 +50,13 @@ class _ExpertsFakeQuant:
         self._gate_up, self._down = gate_up, down
 
     def attach(self, module: Any, patches: Patches) -> None:
-        self._backend = backend_of(module)
-        patches.around(module.routed_experts, "forward_modular", self._run)
+        backend = backend_of(module)
+        patches.around(backend, "apply", self._run)
+        patches.around(backend, "activation", self._activate)
 
-    def _run(self, original: Method, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        patches = Patches()  # The backend may serve other layers too.
-        patches.around(self._backend, "activation", self._activate)
-        try:
-            return original(self._gate_up.apply(x), *args, **kwargs)
-        finally:
-            patches.undo()
+    def _run(self, original: Method, *, hidden_states: torch.Tensor, **rest: Any) -> Any:
+        """By now vLLM has applied the router's weight, in a model that puts it on the input."""
+        return original(hidden_states=self._gate_up.apply(hidden_states), **rest)
 
     def _activate(
         self, original: Method, kind: Any, output: Any, *args: Any, **kwargs: Any
