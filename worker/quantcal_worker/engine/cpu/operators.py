@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from quantcal_worker.common import fp8
+from quantcal_worker.engine.cpu import mamba
 
 
 def _bind_memory(nodes: list[int]) -> None:
@@ -57,6 +58,6 @@ _OPERATORS: dict[str, Callable[..., None]] = {
 def register_operators() -> torch.library.Library:
     """Registers the operators once. They last as long as `@cache` keeps the library alive."""
     library = torch.library.Library("_C", "FRAGMENT")
-    for schema, function in _OPERATORS.items():
+    for schema, function in (_OPERATORS | mamba.OPERATORS).items():
         library.impl(library.define(schema), function, "CompositeExplicitAutograd")
     return library

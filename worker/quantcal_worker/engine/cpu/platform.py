@@ -26,6 +26,14 @@ class TorchCpuPlatform(CpuPlatform):
         if not scheduler.enable_chunked_prefill:
             # MLA turns chunking off. vLLM then raises its token budget, but not this copy of it.
             scheduler.max_num_scheduled_tokens = scheduler.max_num_batched_tokens
+        model = vllm_config.model_config
+        if model is not None and model.is_mm_prefix_lm and scheduler.is_multimodal_model:
+            # An image's tokens see each other, so one step must hold them all, as on a GPU.
+            scheduler.disable_chunked_mm_input = True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: Any) -> str:
+        return "quantcal_worker.engine.cpu.cache.FittedCacheBuilder"
 
     @classmethod
     def get_attn_backend_cls(

@@ -7,6 +7,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
+from quantcal_worker.engine.cpu.delta_net import replace_core
 from quantcal_worker.engine.cpu.experts import register_experts
 from quantcal_worker.engine.cpu.linear import register_kernels
 
@@ -17,6 +18,7 @@ class TorchCpuWorker(CPUWorker):
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
         register_kernels()
         register_experts()
+        replace_core()
         sampler.gumbel_sample = _sample
         super().__init__(vllm_config, *args, **kwargs)
         # vLLM does this on a GPU. Without it, each garbage collection while the model loads walks
