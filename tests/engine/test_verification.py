@@ -147,6 +147,8 @@ def test_experts_and_a_draft_are_measured_and_a_broken_draft_fails(verified):
         "hy3", FP8, breaking.times_ten("model.layers.2.final_layernorm.weight"), maxKl=0.06
     )
     assert broken["kl"] < 0.06
+    assert (broken["served"], broken["method"]["emulated"]) == (True, None)
+    assert broken["kl"] == pytest.approx(report["kl"], rel=0.25)
     assert error.cause == "PerplexityTooHigh"
     assert "the MTP layer's perplexity" in error.message
 

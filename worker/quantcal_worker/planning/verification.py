@@ -7,7 +7,6 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.versions import version
 from quantcal_worker.dataset.tokens import token_digest
 from quantcal_worker.engine.preflight import checked_arguments
-from quantcal_worker.model.names import experts_of
 from quantcal_worker.model.tensor_parallel import split_problem
 from quantcal_worker.plan.types import Baseline, Device, VerificationPlan
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype, resolve_max_length
@@ -55,7 +54,7 @@ def plan_verification(
         baseline=baseline,
         tensor_parallel=serving_size(spec, layout),
         args=checked_arguments(spec.verification.args, "verification.args"),
-        emulated=why_emulated(layout, device),
+        emulated=why_emulated(layout),
         shared_starts=starts,
         notes=notes,
     )
@@ -77,11 +76,6 @@ def serving_size(spec: Spec, layout: Layout) -> int:
     return asked
 
 
-def why_emulated(layout: Layout, device: Device) -> str | None:
-    if unknown := layout.format.unknown_to_vllm(layout.plan):
-        return f"vLLM has no loader for {unknown}"
-    if device != "cpu":
-        return None
-    if any(map(experts_of, layout.plan.modules)):
-        return "vLLM has no kernel for quantized experts on this CPU"
-    return None
+def why_emulated(layout: Layout) -> str | None:
+    unknown = layout.format.unknown_to_vllm(layout.plan)
+    return f"vLLM has no loader for {unknown}" if unknown else None

@@ -31,7 +31,7 @@ _CPU_ARGUMENTS: Final[Arguments] = {
 
 def serve_command(job: JobContext) -> str:
     """Returns the command, after a comment line for each thing that its user must see to."""
-    layout, planned = job.layout, job.plan.verification
+    layout = job.layout
     uri, comments, words = locations.model_uri(job.spec.output), [], []
     arguments = layout.format.engine_arguments(layout.plan)
     if job.spec.model.trust_remote_code:
@@ -44,8 +44,6 @@ def serve_command(job: JobContext) -> str:
         comments.append("# Reading from a bucket needs vllm[runai], and the bucket's credentials.")
     if unknown := layout.format.unknown_to_vllm(layout.plan):
         comments.append(f"# Not for stock vLLM: this needs an engine that loads {unknown}.")
-    elif planned and planned.emulated:
-        comments.append(f"# This needs a GPU: {planned.emulated}.")
     else:
         device = _device(job)
         variables = environment.variables(device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import functional
@@ -17,6 +17,8 @@ from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
+Matmul = Literal["w1", "w2"]
+"""vLLM's names for the first matmul and the second."""
 
 
 def _gated(function: Activation) -> Activation:
@@ -110,22 +112,24 @@ class TorchExperts(FusedMoEExpertsModular):
         output.copy_(_ACTIVATIONS[kind](values))
 
     def _matmul(
-        self, matmul: str, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        self, matmul: Matmul, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        """Row `i` goes through this rank's expert `ids[i]`. vLLM names the matmuls w1 and w2."""
+        """Row `i` goes through this rank's expert `ids[i]`, or through none if that is -1."""
         # A GPU never writes the rows of other ranks' experts. NaN shows up whatever reads them.
         result = rows.new_full((len(rows), weights.shape[1]), torch.nan)
-        biases = getattr(self, f"{matmul}_bias")
+        inputs, biases = self._inputs(matmul, rows), getattr(self, f"{matmul}_bias")
         for expert in ids[ids >= 0].unique().tolist():
             routed = ids == expert
-            product = self._product(matmul, expert, rows[routed], weights[expert])
-            result[routed] = (product if biases is None else product + biases[expert]).to(rows)
+            weight = self._weight(matmul, expert, weights[expert]).to(inputs)
+            bias = None if biases is None else biases[expert].to(inputs)
+            result[routed] = functional.linear(inputs[routed], weight, bias).to(result)
         return result
 
-    def _product(
-        self, matmul: str, expert: int, rows: torch.Tensor, weight: torch.Tensor
-    ) -> torch.Tensor:
-        return functional.linear(rows, weight)
+    def _inputs(self, matmul: Matmul, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
+    def _weight(self, matmul: Matmul, expert: int, stored: torch.Tensor) -> torch.Tensor:
+        return stored
 
 
 @cache

@@ -54,8 +54,8 @@ class _Fp8Blocks(_OnAnyCpu, Fp8BlockScaledMMLinearKernel):
 
     def apply_block_scaled_mm(self, **operands: torch.Tensor) -> torch.Tensor:
         rows, columns = self.weight_group_shape
-        inputs = _dequantized(operands["A"], operands["As"], 1, columns)
-        return inputs @ _dequantized(operands["B"], operands["Bs"], rows, columns).T
+        inputs = dequantized(operands["A"], operands["As"], 1, columns)
+        return inputs @ dequantized(operands["B"], operands["Bs"], rows, columns).T
 
 
 class _PackedWeights(_OnAnyCpu, MPLinearKernel):
@@ -80,11 +80,11 @@ class _PackedWeights(_OnAnyCpu, MPLinearKernel):
         packed, scales, _ = self._get_weight_params(layer)
         kind = self.config.weight_type
         steps = unpack_quantized_values_into_int32(packed, kind, packed_dim=1) - kind.bias
-        weight = _dequantized(steps, scales, 1, self.config.group_size)
+        weight = dequantized(steps, scales, 1, self.config.group_size)
         return functional.linear(x, weight.to(x.dtype), bias)
 
 
-def _dequantized(
+def dequantized(
     values: torch.Tensor, scales: torch.Tensor, rows: int, columns: int
 ) -> torch.Tensor:
     """Each scale covers `rows` by `columns` values, or fewer at an edge."""

@@ -17,6 +17,13 @@ class TorchCpuPlatform(CpuPlatform):
         register_operators()
 
     @classmethod
+    def get_moe_backends(cls) -> dict[str, Any]:
+        # vLLM's layers cannot be imported until it has a platform.
+        from quantcal_worker.engine.cpu.quantized_experts import W8A8Experts
+
+        return {"torch": W8A8Experts}
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.worker_cls = "quantcal_worker.engine.cpu.worker.TorchCpuWorker"

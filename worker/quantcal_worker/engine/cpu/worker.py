@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.sample import gumbel, sampler
 from quantcal_worker.engine.cpu.delta_net import replace_core
 from quantcal_worker.engine.cpu.experts import register_experts
 from quantcal_worker.engine.cpu.linear import register_kernels
+from quantcal_worker.engine.cpu.quantized_experts import register_quantized_experts
 
 
 class TorchCpuWorker(CPUWorker):
@@ -19,6 +20,7 @@ class TorchCpuWorker(CPUWorker):
         register_kernels()
         register_experts()
         replace_core()
+        register_quantized_experts()
         sampler.gumbel_sample = _sample
         super().__init__(vllm_config, *args, **kwargs)
         # vLLM does this on a GPU. Without it, each garbage collection while the model loads walks
