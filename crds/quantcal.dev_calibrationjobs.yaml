@@ -217,6 +217,7 @@ spec:
                 default:
                   dataParallel: 1
                   tensorParallel: 1
+                  expertParallel: false
                   gpusPerNode: 8
                   placementStrategy: PACK
                 properties:
@@ -234,6 +235,12 @@ spec:
                     minimum: 1
                     type: integer
                     default: 1
+                  expertParallel:
+                    description: 'Gives each GPU of a replica some of the routed experts whole, in place of a slice of each.
+
+                      The source and the checkpoint both run this way.'
+                    type: boolean
+                    default: false
                   gpusPerNode:
                     description: A replica with more GPUs than this spans several nodes.
                     maximum: 256

@@ -80,6 +80,9 @@ class Parallelism(ApiModel):
     results."""
     tensor_parallel: int = Field(1, ge=1, le=256)
     """The number of GPUs in each replica."""
+    expert_parallel: bool = False
+    """Gives each GPU of a replica some of the routed experts whole, in place of a slice of each.
+    The source and the checkpoint both run this way."""
     gpus_per_node: int = Field(8, ge=1, le=256)
     """A replica with more GPUs than this spans several nodes."""
     gpu_memory: str | None = Field(None, pattern=r"^[1-9][0-9]{0,6}(Mi|Gi|G)$")

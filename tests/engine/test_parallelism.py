@@ -35,6 +35,13 @@ def test_tp_2_counts_a_replicated_kv_head_once(job, tmp_path):
     assert_same_statistics(split, whole)
 
 
+@pytest.mark.usefixtures("forked_tp_workers")
+def test_expert_parallel_ranks_agree_with_tp_1(job, output):
+    """The CPU's kernel leaves NaN in the rows of the other rank's experts."""
+    path = job("hy3", "per-head", parallelism={"tensorParallel": 2, "expertParallel": True})
+    assert_same_statistics(run_here(path), output("hy3", "per-head"))
+
+
 def test_one_replica_runs_across_two_ray_nodes(job, output):
     path = job("hy3", "per-head", parallelism={"tensorParallel": 2, "gpusPerNode": 1})
     split = run_on_ray(path, *["--num-cpus=1 --num-gpus=1"] * 2)

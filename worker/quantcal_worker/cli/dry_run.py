@@ -38,6 +38,7 @@ class DryRun(PlanSummary):
     """The number of calibration samples from each file."""
     verification_tokens: int | None = None
     tensor_parallel_sizes: list[int] | None = None
+    expert_parallel: bool
     notes: list[str]
     """The report's notes on what is skipped or stays in 16 bits."""
     children: list[Child]
@@ -61,6 +62,7 @@ def dry_run(spec: Spec) -> DryRun:
         dataset_files=job.dataset_files,
         verification_tokens=sum(planned.baseline.lengths) if planned else None,
         tensor_parallel_sizes=job.layout.plan.tensor_parallel_sizes if job.planned_layout else None,
+        expert_parallel=spec.parallelism.expert_parallel,
         notes=[*(job.layout.plan.notes if job.planned_layout else ()), *job.plan.notes],
         children=children,
     )
@@ -112,6 +114,8 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
     yield "Source", _size(result.model_bytes)
     if result.checkpoint_bytes and result.tensor_parallel_sizes:
         sizes = ", ".join(map(str, result.tensor_parallel_sizes))
+        if result.expert_parallel:
+            sizes += " with expert parallelism"
         yield "Checkpoint", f"{_size(result.checkpoint_bytes)}, which can be served at TP={sizes}"
     yield "Fingerprint", result.fingerprint
     for note in result.notes:

@@ -108,6 +108,7 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         "config_format": "hf",
         "dtype": config.dtype,
         "tensor_parallel_size": config.tensor_parallel,
+        "enable_expert_parallel": config.spec.parallelism.expert_parallel,
         "distributed_executor_backend": "ray" if config.spans_bundles else on_one_node,
         "worker_extension_cls": "quantcal_worker.engine.extension.Extension",
         **TEXT_ONLY,

@@ -19,7 +19,7 @@ _REFUSED = {
         quantization quantization_config kv_cache_dtype enable_lora runner convert model_weights
         hf_config_path config_format hf_overrides model_class_overrides""",
     "would split the model in a way that the statistics do not follow": """
-        pipeline_parallel_size enable_expert_parallel enable_eplb enable_dbo data_parallel_size
+        pipeline_parallel_size enable_eplb enable_dbo data_parallel_size
         decode_context_parallel_size prefill_context_parallel_size""",
     "would change the planned batches": """
         max_num_seqs max_model_len enable_chunked_prefill scheduler_cls
@@ -27,7 +27,7 @@ _REFUSED = {
     "would run code without model.trustRemoteCode": """
         logits_processors reasoning_parser_plugin io_processor_plugin logging_config""",
     "is set from the job's other fields": """
-        model revision dtype tensor_parallel_size gpu_memory_utilization
+        model revision dtype tensor_parallel_size enable_expert_parallel gpu_memory_utilization
         max_num_batched_tokens distributed_executor_backend worker_cls worker_extension_cls
         skip_tokenizer_init""",
 }

@@ -66,6 +66,7 @@ class EngineSettings(ApiModel):
     device: Device
     dtype: str
     tensor_parallel: int
+    expert_parallel: bool = False
     max_batched_tokens: int
     dummy_weights: bool
     observe_kv: bool
@@ -98,6 +99,7 @@ class Baseline(ApiModel):
     device: Device
     dtype: str
     tensor_parallel: int
+    expert_parallel: bool = False
     draft: bool
     args: dict[str, Any]
     rows: RowOrigin
@@ -193,10 +195,11 @@ class Plan(ApiModel):
 
 def request_digest(spec: Spec) -> str:
     """Returns a digest that tells whether a stage was given the job that `prepare` planned."""
+    split = spec.parallelism
     return digest(
         spec.model.replace(cache_claim=None),
         spec.dataset,
-        spec.parallelism.tensor_parallel,
+        [split.tensor_parallel, "experts"] if split.expert_parallel else split.tensor_parallel,
         spec.engine.replace(gpu_memory_utilization=1),
         spec.calibration,
         spec.quantization and spec.quantization.replace(parallelism=1),

@@ -43,7 +43,7 @@ def footprints(
     if plan.reused and not plan.verification:
         return []
     size, width = _source_bytes(spec, plan, source, device), spec.parallelism.tensor_parallel
-    sizes = working_sizes(source.config, width)
+    sizes = working_sizes(source.config, width, spec.parallelism.expert_parallel)
     found = [Footprint("source", size, width, "parallelism.tensorParallel", sizes)]
     if layout and (planned := plan.verification) and not planned.emulated:
         size = layout.size_bytes - (0 if planned.baseline.draft else _draft_bytes(source))

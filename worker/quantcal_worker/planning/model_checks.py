@@ -11,7 +11,7 @@ from quantcal_worker.model.checks.model_kind import recurrent_part
 from quantcal_worker.model.checks.shapes import wrong_shape_by_transformers
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
-from quantcal_worker.model.tensor_parallel import check_tensor_parallel
+from quantcal_worker.model.tensor_parallel import check_expert_parallel, check_tensor_parallel
 from quantcal_worker.model.tied_head import HEAD, is_tied, tied_pair
 from quantcal_worker.plan.types import Device
 from quantcal_worker.storage.safetensors import same_values
@@ -21,12 +21,14 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
     """Runs the checks that are too slow for each stage to repeat. `SourceModel` runs the rest."""
     calibrates = spec.calibration.from_ is None
     source.check_generates_text()
+    check_expert_parallel(source.config, spec.parallelism)
     if not spec.engine.dummy_weights:
         _check_weights(spec, source)
     if calibrates:
         _check_can_be_calibrated(spec, source)
     if calibrates or spec.verifies:
-        check_tensor_parallel(source.config, spec.parallelism.tensor_parallel)
+        split = spec.parallelism
+        check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
         check_source_type(source.config, source.uri, device)
         preflight.check_config(source, trust_remote_code=spec.model.trust_remote_code)
         if not spec.engine.dummy_weights:

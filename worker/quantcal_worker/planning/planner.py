@@ -162,7 +162,7 @@ def _plan_quantization(
     if quantization.kv_cache:
         origin = spec.calibration.from_ or "this calibration"
         _check_kv_scales(quantization.kv_cache, collected, origin)
-    plan = build_plan(quantization, source, collected)
+    plan = build_plan(quantization, source, collected, spec.parallelism.expert_parallel)
     for warning in plan.warnings:
         progress.warn(warning)
     return plan
@@ -193,6 +193,7 @@ def _engine_settings(
         device=device,
         dtype=resolve_dtype(spec, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
+        expert_parallel=spec.parallelism.expert_parallel,
         max_batched_tokens=spec.engine.max_batched_tokens,
         dummy_weights=spec.engine.dummy_weights,
         observe_kv=collected.kv_granularity != "none",

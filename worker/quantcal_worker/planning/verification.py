@@ -34,6 +34,7 @@ def plan_verification(
         device=device,
         dtype=resolve_dtype(spec, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
+        expert_parallel=spec.parallelism.expert_parallel,
         draft=calibrates_mtp(spec, source),
         args=checked_arguments(spec.engine.args, "engine.args"),
         rows=rows.origin,
@@ -66,7 +67,8 @@ def serving_size(spec: Spec, layout: Layout) -> int:
     if (asked := spec.verification.tensor_parallel) is None:
         return max(size for size in working if size <= spec.parallelism.tensor_parallel)
     if asked not in working:
-        plain = split_problem(layout.source.config.unquantized(), asked)
+        config = layout.source.config.unquantized()
+        plain = split_problem(config, asked, spec.parallelism.expert_parallel)
         why = layout.plan.tp_obstacles.get(asked) or f"it {plain or 'is too large'}"
         raise StageError(
             Cause.INVALID_PARALLELISM,

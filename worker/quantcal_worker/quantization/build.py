@@ -27,7 +27,10 @@ from quantcal_worker.quantization.smoothing_mappings import find_mappings
 
 
 def build_plan(
-    quantization: Quantization, source: SourceModel, collected: CollectedStats
+    quantization: Quantization,
+    source: SourceModel,
+    collected: CollectedStats,
+    expert_parallel: bool = False,
 ) -> QuantizationPlan:
     config, format_ = source.config, FORMATS[quantization.format]
     tensors = WeightReader.of(source).tensors
@@ -52,7 +55,7 @@ def build_plan(
         uncalibrated=uncalibrated,
         kv_cache=kv_cache,
         kv_scales=_kv_scales(quantization, source, tensors, kv_cache, uncalibrated),
-        tp_obstacles=tp_compat.obstacles(config, tensors, modules, format_),
+        tp_obstacles=tp_compat.obstacles(config, tensors, modules, format_, expert_parallel),
     )
     _check_loadable(plan, quantization, source)
     warnings = [

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.names import kind_of
+from quantcal_worker.model.names import experts_of, kind_of
 from quantcal_worker.model.tensor_parallel import split_problem
 from quantcal_worker.quantization.formats.base import Format
 from quantcal_worker.quantization.plan import FusedModule
@@ -22,6 +22,7 @@ def obstacles(
     tensors: Mapping[str, StoredTensor],
     modules: Sequence[FusedModule],
     format_: Format,
+    expert_parallel: bool,
 ) -> dict[int, str | None]:
     """For each size that suits the unquantized model, returns why it does not suit this one."""
     plain = config.unquantized()
@@ -33,11 +34,15 @@ def obstacles(
         examples.setdefault(sort, (module, shapes))
 
     def first_obstacle(size: int) -> str | None:
-        found = (_obstacle(*example, size, plain, format_) for example in examples.values())
-        return next(filter(None, found), None)
+        for module, shapes in examples.values():
+            is_whole = expert_parallel and experts_of(module.name)
+            if obstacle := _obstacle(module, shapes, 1 if is_whole else size, plain, format_):
+                return obstacle
+        return None
 
     sizes = range(1, min(config.query_heads or 1, _LARGEST_SIZE) + 1)
-    return {size: first_obstacle(size) for size in sizes if not split_problem(plain, size)}
+    suitable = (size for size in sizes if not split_problem(plain, size, expert_parallel))
+    return {size: first_obstacle(size) for size in suitable}
 
 
 def _obstacle(

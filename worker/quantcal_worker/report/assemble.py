@@ -48,6 +48,7 @@ def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
         bytes=layout.size_bytes,
         published=True,
         tensor_parallel=layout.plan.tp_obstacles,
+        expert_parallel=spec.parallelism.expert_parallel,
         left_out=[
             name for name in plan.side_files.left_out if name not in lock.files + lock.extras
         ],

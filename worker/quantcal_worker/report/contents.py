@@ -28,6 +28,8 @@ class Checkpoint(ApiModel):
     """Whether the checkpoint has its config.json."""
     tensor_parallel: dict[int, str | None]
     """For each size that suits the source, why it cannot serve the checkpoint, or None."""
+    expert_parallel: bool = False
+    """Whether those sizes, and every measurement, are with expert parallelism."""
     left_out: list[str] = Field(default_factory=list)
     """The source's files that no loader needs, and that output.copyFiles does not name."""
 

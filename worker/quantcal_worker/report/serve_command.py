@@ -49,7 +49,10 @@ def serve_command(job: JobContext) -> str:
         variables = environment.variables(device)
         words = [f"{name}={shlex.quote(variables[name])}" for name in _variable_names(device)]
         arguments |= _vllm_arguments(job, device)
-    words.append(layout.format.SERVER.format(model=shlex.quote(uri), size=_tensor_parallel(job)))
+    size = _tensor_parallel(job)
+    words.append(layout.format.SERVER.format(model=shlex.quote(uri), size=size))
+    if job.spec.parallelism.expert_parallel:
+        words.append(layout.format.EXPERT_PARALLEL.format(size=size))
     return "\n".join([*comments, " ".join([*words, *map(shlex.quote, _flags(arguments))])])
 
 

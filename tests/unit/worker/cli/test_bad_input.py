@@ -37,6 +37,7 @@ def refusal(quantcal, tmp_path):
         ({"dataset": {"uri": "source"}}, "no dataset file at"),
         ({"dataset": {"maxLength": 1025}}, "use 1024 or less"),
         ({"parallelism": {"tensorParallel": 3}}, "4 attention heads. These work: 1, 2, 4"),
+        ({"parallelism": {"expertParallel": True}}, "the model has no routed experts"),
         ({"engine": {"device": "cuda"}, "parallelism": {"dataParallel": 64}}, "needs 64 GPUs"),
         ({"engine": {"args": {"enable-prefix-caching": True}}}, "remove enable_prefix_caching"),
         ({"engine": {"args": {"load_format": "Dummy"}}}, "use engine.dummyWeights"),

@@ -10,6 +10,7 @@ from quantcal_worker.report.serve_command import serve_command
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.workspace.context import JobContext
 from tests.support.jobs import load_spec
+from tests.support.models import write_tiny_model
 from tests.support.written import PLAIN
 
 FP8 = {"scheme": "fp8-static", "format": "fp8", "kvCache": {}} | PLAIN
@@ -53,3 +54,16 @@ def test_a_format_that_vllm_lacks_gets_a_comment_and_none_of_vllms_settings(comm
 def test_a_size_that_only_verification_uses_cannot_fail_a_job_without_it(command):
     text = command(verification={"enabled": False, "tensorParallel": 3})
     assert "--tensor-parallel-size 1" in text
+
+
+@pytest.mark.parametrize(
+    ("form", "flags"),
+    [
+        ("compressed-tensors", "--tensor-parallel-size 2 --enable-expert-parallel"),
+        ("sglang", "--tp-size 2 --ep-size 2"),
+    ],
+)
+def test_the_command_is_expert_parallel_if_the_job_was(command, model, form, flags):
+    write_tiny_model(model, "qwen3_moe")
+    quantization = {"scheme": "int8-dynamic", "format": form} | PLAIN
+    assert flags in command(quantization, parallelism={"tensorParallel": 2, "expertParallel": True})

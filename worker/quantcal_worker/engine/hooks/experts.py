@@ -5,6 +5,7 @@ Computing it again from the weights would be silently wrong wherever a backend r
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,16 +52,20 @@ class ExpertsHook(Hook):
             )
             for matmul in ("gate_up_proj", "down_proj")
         )
-        self.shards = [
-            context.shard_of(self._gate_up),
-            context.shard_of(self._down, split=config.tp_size > 1, by_expert=True),
-        ]
+        down = context.shard_of(
+            self._down, split=config.tp_size > 1 or config.use_ep, by_expert=True
+        )
+        if config.use_ep:
+            # Each rank sees every column, but only of the tokens that its own experts take.
+            channels = down.channels and replace(down.channels, index=0)
+            down = replace(down, counts_tokens=True, channels=channels)
+        self.shards = [context.shard_of(self._gate_up), down]
         # Gemma 4's router is no linear module, and takes another tensor than its experts do.
         routers = (context.sibling(name, router) for router in ("gate", "router"))
         self._router = next((router for router in routers if isinstance(router, _LINEAR)), None)
         self._ids: torch.Tensor | None = None
-        """The chosen experts, set only while this layer runs, because layers share patched objects.
-        """
+        """This rank's chosen experts. They are set only while this layer runs, because layers share
+        patched objects."""
 
     def attach(self, observer: ActivationObserver, patches: Patches) -> None:
         if not self.shards:
@@ -83,6 +88,9 @@ class ExpertsHook(Hook):
         values = first_input(self.module, x, topk_weights)
         self._observer.observe_routed(self._gate_up.name, values, topk_ids)
         self._ids = topk_ids
+        if (places := self.module.expert_map) is not None:
+            # The backend never writes the rows of other ranks' experts, so they pass for padding.
+            self._ids = topk_ids.where(places[topk_ids] >= 0, -1)
         try:
             return original(x, topk_weights, topk_ids, **rest)
         finally:

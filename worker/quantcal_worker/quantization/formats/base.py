@@ -58,6 +58,7 @@ class Format(ABC):
     """Why the format takes no smoothing, clipping or error feedback, if it takes none."""
     LOADS_IN_FLOAT32: ClassVar[bool] = True
     SERVER: ClassVar[str] = "vllm serve {model} --tensor-parallel-size {size}"
+    EXPERT_PARALLEL: ClassVar[str] = "--enable-expert-parallel"
 
     @abstractmethod
     def config(self, plan: QuantizationPlan) -> Document:

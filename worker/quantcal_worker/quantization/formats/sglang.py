@@ -8,6 +8,7 @@ from quantcal_worker.quantization.plan import QuantizationPlan
 
 class SgLang(Format):
     SERVER = "python -m sglang.launch_server --model-path {model} --tp-size {size}"
+    EXPERT_PARALLEL = "--ep-size {size}"
 
     def config(self, plan: QuantizationPlan) -> Document:
         return {"quantization_config": {"quant_method": "w8a8_int8", "ignore": plan.ignore_list}}

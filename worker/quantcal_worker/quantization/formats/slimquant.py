@@ -20,6 +20,7 @@ from quantcal_worker.quantization.plan import FusedModule, QuantizationPlan
 
 class SlimQuant(Format):
     SERVER = SgLang.SERVER
+    EXPERT_PARALLEL = SgLang.EXPERT_PARALLEL
     ALSO_QUANTIZES = (".kv_b_proj",)  # The loader has no ignore list, and takes it for INT8.
 
     def config(self, plan: QuantizationPlan) -> Document:

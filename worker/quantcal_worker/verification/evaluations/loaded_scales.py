@@ -27,8 +27,10 @@ class LoadedScales(Evaluation[ScalesRead]):
     def measure_checkpoint(self, engine: "EvalEngine") -> ScalesRead:
         if self.run.emulated:  # The engine holds an unquantized model.
             return ScalesRead(count=0, mismatches={})
-        stored = self.run.scales
-        return ScalesRead(count=len(stored), mismatches=find_mismatches(stored, engine.scales()))
+        stored, ranks = self.run.scales, engine.scales()
+        if self.run.planned.baseline.expert_parallel:
+            ranks = over_all_experts(ranks)
+        return ScalesRead(count=len(stored), mismatches=find_mismatches(stored, ranks))
 
     def judge(self, result: ScalesRead) -> list[Failure]:
         if not (sites := list(result.mismatches)):
@@ -36,6 +38,13 @@ class LoadedScales(Evaluation[ScalesRead]):
         held = result.mismatches[sites[0]]
         message = f"vLLM did not load the scale of {and_more(sites)}: it holds {held}"
         return [Failure(cause=Cause.SCALE_NOT_LOADED, message=message)]
+
+
+def over_all_experts(ranks: Sequence[ScalesBySite]) -> list[ScalesBySite]:
+    """Gives each rank the largest scale of all experts. It holds only the largest of its own."""
+    sites = [site for site in ranks[0] if site.rpartition(".")[0].endswith(".experts")]
+    largest = {site: max(held[site] for held in ranks) for site in sites}
+    return [held | largest for held in ranks]
 
 
 def find_mismatches(stored: ScalesBySite, ranks: Sequence[ScalesBySite]) -> dict[str, str]:
