@@ -28,19 +28,18 @@ def serve(folder, device, **arguments):
     environment.configure(device)
     from vllm import LLM
 
-    llm = LLM(
-        str(folder),
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        max_model_len=256,
-        max_num_batched_tokens=256,
-        max_num_seqs=4,
-        enable_prefix_caching=False,
-        kv_cache_memory_bytes=2**26,
-        gpu_memory_utilization=0.05,
-        model_loader_extra_config={"enable_weights_track": True},
-        **arguments,
-    )
+    defaults = {
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 256,
+        "max_num_batched_tokens": 256,
+        "max_num_seqs": 4,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": 2**26,
+        "gpu_memory_utilization": 0.05,
+        "model_loader_extra_config": {"enable_weights_track": True},
+    }
+    llm = LLM(str(folder), **defaults | arguments)
     try:
         yield llm
     finally:

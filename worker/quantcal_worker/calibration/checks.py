@@ -12,7 +12,7 @@ from quantcal_worker.statistics.observation import Kind, Observation, Statistics
 def check_sites(statistics: Statistics, needed: list[str]) -> None:
     """Refuses statistics that lack a site which the quantization plan needs."""
     present = {module_key(name) for name in statistics}
-    if missing := [name for name in needed if name not in present]:
+    if missing := [name for name in needed if module_key(name) not in present]:
         raise StageError(
             Cause.INVALID_MODEL,
             f"the checkpoint needs statistics of {missing[0]}, which the engine does not run under "

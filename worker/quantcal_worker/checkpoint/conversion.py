@@ -20,7 +20,7 @@ from quantcal_worker.quantization.algorithms.base import WeightAlgorithm
 from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
 from quantcal_worker.quantization.formats.base import Quantized
 from quantcal_worker.quantization.layout import LayerPlan, Layout
-from quantcal_worker.quantization.plan import FusedModule
+from quantcal_worker.quantization.plan import FusedModule, Members
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.storage.safetensors import StoredTensor
@@ -75,7 +75,7 @@ class LayerConverter:
 
     def _quantize(self, module: FusedModule) -> list[NamedTensor]:
         layout, fitted = self._layout, self._fit(module)
-        weights = {member: self._load_on_device(f"{member}.weight") for member in module.members}
+        weights = self._load_on_device(module.members)
         scale_dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
         amax = max(self._amax(member, weight) for member, weight in weights.items())
         # With unequal scales in a fused module, vLLM would round the weights again at load.
@@ -156,11 +156,16 @@ class LayerConverter:
         scales = self._map_chunks(round_chunk, member, weight)
         return values, tensor_scale if args.strategy == "tensor" else torch.cat(scales).cpu()
 
-    def _load_on_device(self, name: str) -> torch.Tensor:
-        if (device := self._compute.device).type == "cpu":
-            return self._weights.load(name)
-        pieces = _row_spans(self._weights.tensors[name])
-        return torch.cat([self._weights.load(name, rows).to(device) for rows in pieces])
+    def _load_on_device(self, members: Members) -> dict[str, torch.Tensor]:
+        reader, device = self._weights.keeping_last_read(), self._compute.device
+
+        def load(name: str) -> torch.Tensor:
+            if device.type == "cpu":
+                return reader.load(name)
+            pieces = _row_spans(reader.tensors[name])
+            return torch.cat([reader.load(name, rows).to(device) for rows in pieces])
+
+        return {member: load(f"{member}.weight") for member in members}
 
     def _amax(self, member: str, weight: torch.Tensor) -> float:
         amax = torch.stack(

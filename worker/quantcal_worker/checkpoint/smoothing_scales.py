@@ -23,11 +23,15 @@ class SmoothingScales:
     """A module's rows and bias, or a norm's weight, are divided by these."""
     inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     """A module's columns are multiplied by these."""
+    offsets: dict[str, int] = field(default_factory=dict)
+    """What a norm adds to its weight before it multiplies."""
 
     def folded(self, name: str, values: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
         """Returns these rows of the named tensor, in float32 if any scale applies to it."""
         module, _, suffix = name.rpartition(".")
-        if module in self.outputs:
+        if offset := self.offsets.get(module):
+            values = (values.float() + offset) / self.outputs[module] - offset
+        elif module in self.outputs:
             scales = self.outputs[module][rows].to(values.device)
             values = values / (scales[:, None] if values.ndim == 2 else scales)
         if module in self.inputs and suffix == "weight":
@@ -53,7 +57,8 @@ def smoothing_scales(
     scales, found = SmoothingScales(), compute.pool.map(choose, layer.smoothing)
     for mapping, chosen in zip(layer.smoothing, found, strict=True):
         if chosen is not None:
-            scales.outputs[mapping.smooth_layer] = chosen
+            scales.outputs[mapping.smooth_layer] = _of_outputs(chosen, mapping, layout.weights)
+            scales.offsets[mapping.smooth_layer] = mapping.offset
             readers = (*plan.members_of(mapping.balance_layers), *mapping.routers)
             scales.inputs.update(dict.fromkeys(readers, chosen))
     return scales
@@ -66,15 +71,27 @@ def _sample(readers: Sequence[str], weights: WeightReader) -> torch.Tensor:
     return torch.cat([weights.load(n, r).float() for n, r in zip(names, rows, strict=True)])
 
 
+def _of_outputs(
+    scales: torch.Tensor, mapping: SmoothingMapping, weights: WeightReader
+) -> torch.Tensor:
+    """A module that is stored fused has the gate's rows first, and those stay as they are."""
+    rows = weights.tensors[f"{mapping.smooth_layer}.weight"].shape[0]
+    return torch.cat([scales.new_ones(rows - len(scales)), scales ** (1 / mapping.power)])
+
+
 def _lossless(
     scales: torch.Tensor, mapping: SmoothingMapping, weights: WeightReader
 ) -> torch.Tensor:
-    """Adjusts the scales so that a 16-bit norm or router takes them with no rounding error."""
-    if mapping.routers:
+    """Adjusts the scales so that a 16-bit norm or router takes them with no rounding error.
+
+    A norm with an offset is not exact even in powers of two, so a router beside it is rounded.
+    """
+    if mapping.routers and not mapping.offset:
         return scales.log2().round().exp2()
     name = f"{mapping.smooth_layer}.weight"
     if len(weights.tensors[name].shape) > 1:
         return scales
     norm = weights.load(name)
-    rounded = (norm / scales).to(norm.dtype).float()
-    return torch.where((rounded != 0) & rounded.isfinite(), norm / rounded, 1)
+    gain = norm.float() + mapping.offset
+    rounded = (gain / scales - mapping.offset).to(norm.dtype).float() + mapping.offset
+    return torch.where((rounded != 0) & (gain != 0) & rounded.isfinite(), gain / rounded, 1)

@@ -127,10 +127,16 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         arguments |= kernel_choices()
     if config.draft:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
-    arguments |= config.extra
+    settings = arguments.get("additional_config", {}) | config.extra.get("additional_config", {})
+    arguments |= config.extra | {"additional_config": settings}
+    model = ModelConfig(json.loads((config.folder / CONFIG).read_bytes()))
+    # No hook reaches into a source's MXFP4 experts, and only some GPUs run them in Triton.
+    if config.device == "cpu" or model.has_mxfp4_experts:
+        arguments.pop("moe_backend", None)
     if reader := READERS.get(arguments["load_format"].lower()):
         arguments["load_format"] = FORMAT_PREFIX + reader
-    if arguments["load_format"] != "dummy" and _needs_unstacking(config.folder):
+    has_weights = arguments["load_format"] != "dummy"
+    if has_weights and model.family.needs_unstacking(tensor_names(config.folder)):
         arguments["load_format"] = UNSTACKING_FORMAT  # No other loader can read these files.
     return arguments
 
@@ -143,8 +149,3 @@ def kernel_choices() -> Arguments:
 def tensor_names(folder: Path) -> dict[str, None]:
     files: list[Any] = [safe_open(path, "numpy") for path in weight_paths(folder)]
     return dict.fromkeys(name for file in files for name in file.keys())  # noqa: SIM118
-
-
-def _needs_unstacking(folder: Path) -> bool:
-    config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
-    return config.family.is_saved_from_memory(tensor_names(folder))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -23,9 +24,10 @@ from quantcal_worker.model.config import CONFIG, ModelConfig
 from quantcal_worker.model.source import INDEX
 from quantcal_worker.model.tied_head import EMBEDDING, HEAD, head_is_the_embedding
 from quantcal_worker.model.weight_files import weight_paths
+from quantcal_worker.model.weights import read_tensor
 from quantcal_worker.quantization.dequantize import dequantize
 from quantcal_worker.quantization.plan import QuantizationPlan
-from quantcal_worker.storage.safetensors import StoredTensor
+from quantcal_worker.storage.safetensors import read_headers
 
 
 class _SafetensorsLoader(DefaultModelLoader):
@@ -54,17 +56,20 @@ class _SafetensorsLoader(DefaultModelLoader):
 
 
 class _UnstackingLoader(_SafetensorsLoader):
-    """Loads a source that was saved as transformers holds it in memory, with stacked experts."""
+    """Loads a source whose experts are stacked in a way that vLLM's model does not read."""
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        folder = Path(source.model_or_path)
         # vLLM gives a draft's config another model type.
-        family = ModelConfig(json.loads(Path(model_config.model, CONFIG).read_bytes())).family
-        for name, tensor in super().get_all_weights(model_config, model):
-            content = tensor.flatten().view(torch.uint8)
-            whole = StoredTensor("", "", tuple(tensor.shape), 0, len(content))
-            for published, piece in family.as_published(name, whole):
-                values = content[piece.start : piece.end].view(tensor.dtype)
-                yield published, values.view(piece.shape)
+        family = ModelConfig(json.loads((folder / CONFIG).read_bytes())).family
+        files = {str(path): np.memmap(path, mode="c") for path in weight_paths(folder)}
+
+        def read(file: str, start: int, end: int) -> memoryview:
+            return files[file][start:end].data
+
+        tensors = read_headers(read, {name: len(content) for name, content in files.items()})
+        for name, stored in family.unstack(tensors).items():
+            yield name, read_tensor(read, stored)
 
 
 class _TrackingLoader(_SafetensorsLoader):

@@ -12,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.user_arguments import check_user_arguments
-from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
 
 _PLAIN_TYPES = [form for plain in (bool, int, float, str) for form in (plain, plain | None)]
@@ -37,19 +36,6 @@ def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
         if "trust_remote_code" in text:
             text = "it comes with Python code of its own, which needs model.trustRemoteCode"
         raise StageError(Cause.INVALID_MODEL, f"vLLM cannot read {source.uri}: {text}") from error
-
-
-def is_multimodal(config: ModelConfig) -> bool:
-    """Looks the model up in vLLM's registry, because importing its class may need a GPU."""
-    if not config.architectures:
-        return False
-    from vllm.model_executor.models import registry
-
-    name = config.architectures[0]
-    if name in registry._MULTIMODAL_MODELS:
-        return True
-    has_towers = config.document.get("vision_config") or config.document.get("audio_config")
-    return bool(has_towers) and name not in registry._TEXT_GENERATION_MODELS
 
 
 def checked_arguments(given: dict[str, Any], field: str) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantcal_worker.model.families import family_of
-from quantcal_worker.model.families.base import Family
+from quantcal_worker.model.families.base import Family, SmoothingRules
+from quantcal_worker.model.names import APART_DRAFT
 
 CONFIG = "config.json"
 WEIGHTS_KEY = "transformers_weights"
@@ -39,6 +40,10 @@ class ModelConfig:
         return family_of(self.model_type)
 
     @property
+    def smoothing_rules(self) -> SmoothingRules | None:
+        return self.family.smoothing_rules(self.text)
+
+    @property
     def architectures(self) -> list[str]:
         names = self.document.get("architectures")
         return list(map(str, names)) if isinstance(names, list) else []
@@ -54,7 +59,13 @@ class ModelConfig:
 
     @property
     def layers(self) -> int | None:
-        return self.number("num_hidden_layers")
+        return self.number("num_hidden_layers") or len(self.layer_types) or None
+
+    @property
+    def layer_types(self) -> list[str]:
+        """Each layer's kind, in the family's own words. It is empty if the config lists none."""
+        stated = map(self.text.get, ("layer_types", "layers_block_type", "hybrid_override_pattern"))
+        return list(map(str, next((each for each in stated if isinstance(each, list | str)), ())))
 
     @property
     def experts(self) -> int | None:
@@ -97,13 +108,19 @@ class ModelConfig:
 
     @property
     def mtp_layers(self) -> list[str]:
-        """The prefixes of the multi-token prediction layers, which follow the model's own."""
-        first, count = self.layers, self.number("num_nextn_predict_layers")
-        return [f"model.layers.{first + n}." for n in range(count or 0)] if first else []
+        """The prefix of each multi-token prediction (MTP) layer that the config allows for."""
+        count = self.family.draft_count(self.text)
+        if type(count) is not int or not self.layers:
+            return []
+        if self.family.stores_draft_apart:
+            return [APART_DRAFT] * count
+        return [f"model.layers.{self.layers + n}." for n in range(count)]
 
     def draft_prefixes(self, *, except_served: bool = False) -> tuple[str, ...]:
-        """Returns the prefixes of the MTP tensors. Those under `mtp.` are never served."""
-        return ("mtp.", *(() if except_served else self.mtp_layers))
+        """Returns the prefixes of the MTP tensors, or only of those that vLLM never runs."""
+        served = self.mtp_layers if except_served else []
+        prefixes = dict.fromkeys((APART_DRAFT, *self.mtp_layers))
+        return tuple(prefix for prefix in prefixes if prefix not in served)
 
     @property
     def fewest_parameters(self) -> int:
@@ -141,6 +158,17 @@ class ModelConfig:
     @property
     def quantization(self) -> dict[str, Any] | None:
         return self.document.get("quantization_config") or self.text.get("quantization_config")
+
+    @property
+    def has_usable_weights(self) -> bool:
+        """Whether the weights are plain, or quantized in a way that a job can start from."""
+        return bool(not self.quantization or self.fp8_block_width or self.has_mxfp4_experts)
+
+    @property
+    def has_mxfp4_experts(self) -> bool:
+        """Whether the experts alone are quantized, and a checkpoint can take them as they are."""
+        is_mxfp4 = (self.quantization or {}).get("quant_method") == "mxfp4"
+        return is_mxfp4 and self.family.keeps_experts
 
     @property
     def fp8_block_width(self) -> int | None:

@@ -14,7 +14,15 @@ DRAFT: Final = "mtp/"
 
 _LAYER: Final = re.compile(r"(.*?\blayers\.(\d{1,9}))\.")
 _EXPERT: Final = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)")
-_TOWER: Final = re.compile(r"(.*?\.)??(vision|visual|audio)[^.]*")
+_TOWER: Final = re.compile(
+    r"(.*?\.)??((embed_)?(vision|visual|audio)[^.]*|(multi_modal_projector|connector)\b)"
+)
+_DECODER: Final = re.compile(r"^(model\.(language|text)_model|language_model\.model|backbone)\.")
+_SHORT_ATTENTION: Final = re.compile(r"(\blayers\.\d+)\.attn\b")
+_ATTENTION_OUTPUT: Final = re.compile(r"(.+\.(self_attn|mixer))\.o_proj\.weight")
+
+APART_DRAFT: Final = "mtp."
+"""This starts the tensors of MTP layers that are not numbered on from the model's own."""
 
 
 def layer_of(name: str) -> str:
@@ -35,8 +43,11 @@ def split_layer(name: str) -> tuple[str, int, str] | None:
 
 
 def split_model_layer(name: str) -> tuple[int, str] | None:
-    """For `model.layers.3.mlp.up_proj`, returns 3 and `mlp.up_proj`. Other prefixes give None."""
-    layer = split_layer(name)
+    """For `model.layers.3.mlp.up_proj`, returns 3 and `mlp.up_proj`.
+
+    Returns None outside the decoder's layers, as in a tower.
+    """
+    layer = split_layer(_DECODER.sub("model.", name))
     return layer[1:] if layer and layer[0] == f"model.layers.{layer[1]}" else None
 
 
@@ -46,7 +57,7 @@ def without_numbers(name: str) -> str:
 
 
 def tower_of(name: str) -> str | None:
-    """Returns the vision or audio encoder that a module is in. Text never reaches those."""
+    """Returns the encoder or the projector of images or audio that a module is in, if any."""
     tower = _TOWER.match(name)
     return tower[0] if tower else None
 
@@ -77,8 +88,8 @@ def natural_order(name: str) -> list[str]:
 
 def attention_blocks(tensors: Iterable[str]) -> list[str]:
     """Returns each `L.self_attn`, which is known by its one output projection."""
-    found = (name for name in tensors if name.endswith(".self_attn.o_proj.weight"))
-    return sorted((name.removesuffix(".o_proj.weight") for name in found), key=natural_order)
+    found = filter(None, map(_ATTENTION_OUTPUT.fullmatch, tensors))
+    return sorted((each[1] for each in found if not tower_of(each[1])), key=natural_order)
 
 
 def expert_key(layer_key: str, expert: int) -> str:
@@ -106,7 +117,7 @@ def expert_number(module: str) -> int:
 def site_of(module: str) -> str:
     """Returns the site of a fused module's input. All experts of a layer are slots of one site."""
     expert = split_expert(module)
-    return expert[0] if expert else module
+    return module_key(expert[0] if expert else module)
 
 
 def cache_key(attention: str, side: str) -> str:
@@ -116,11 +127,25 @@ def cache_key(attention: str, side: str) -> str:
 
 def cache_site(attention: str, side: str) -> str:
     """Returns the site of the keys or values of `L.self_attn`, which vLLM keeps one level down."""
-    return cache_key(f"{attention}.attn", side)
+    return cache_key(f"{module_key(attention)}.attn", side)
 
 
 def module_key(name: str) -> str:
-    """Spells a site's name, or a key in the artifacts, as a checkpoint would."""
-    plain = name.removeprefix(DRAFT).replace(".mtp_block.", ".")
+    """Returns the one spelling of a name in a checkpoint, in the engine or in the artifacts.
+
+    It is that of a plain causal language model. A wrapper with a tower puts its decoder under a
+    prefix of its own, which may differ between its files, vLLM and transformers.
+    """
+    plain = _DECODER.sub("model.", name.removeprefix(DRAFT)).removeprefix("language_model.")
+    plain = _SHORT_ATTENTION.sub(r"\1.self_attn", plain.replace(".mtp_block.", "."))
     # On newer vLLM, AngelSlim's keys follow the experts into their submodule.
     return plain.replace(".experts.routed_experts.", ".experts.")
+
+
+def decoder_spellings(name: str) -> tuple[str, ...]:
+    """Returns a name in a wrapped decoder, and those under which transformers may hold it."""
+    if name.startswith("backbone."):
+        return name, _DECODER.sub("model.", name)
+    if name.startswith("language_model.model."):
+        return name, _DECODER.sub("model.language_model.", name)
+    return (name,)

@@ -125,9 +125,9 @@ class SourceModel:
         if not self.weight_files:
             raise self._lacking(f"{self.uri} has no .safetensors weights", self._advice())
         tensors = self._read_headers(self.weight_files)
-        problem = quantization_mismatch(config, tensors)
+        problem = quantization_mismatch(config, config.family.unstack(tensors))
         # Any other quantization has names and shapes of its own, and is refused as such.
-        if not problem and (config.fp8_block_width or not config.quantization):
+        if not problem and config.has_usable_weights:
             problem = why_incomplete(config, tensors, self._weights.weight_map)
             if not problem and config.is_tested:
                 problem = wrong_shape(config, tensors)

@@ -26,6 +26,8 @@ def is_tied(config: ModelConfig) -> bool:
 
 def tied_pair(config: ModelConfig, names: Collection[str]) -> tuple[str, str] | None:
     """Returns the names of the head and the embedding, if they are tied and both are stored."""
+    if "text_config" in config.document and "tie_word_embeddings" not in config.document:
+        return None  # Mistral 3's class ties by default, and loaders untie its published head.
     own = [name for name in names if ".layers." not in name and not name.startswith("mtp.")]
     heads = [name for name in own if f".{name}".endswith(f".{HEAD}")]
     embeddings = [name for name in own if name.endswith(_EMBEDDING_NAMES)]
@@ -36,4 +38,5 @@ def tied_pair(config: ModelConfig, names: Collection[str]) -> tuple[str, str] | 
 
 def head_is_the_embedding(config: ModelConfig, names: Collection[str]) -> bool:
     """Tells whether only the head of a tied pair is stored, as safetensors' save_model does."""
-    return config.is_tested and HEAD in names and EMBEDDING not in names and is_tied(config)
+    has_only_head = HEAD in names and EMBEDDING not in names and "model.norm.weight" in names
+    return config.is_tested and has_only_head and is_tied(config)

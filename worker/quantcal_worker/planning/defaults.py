@@ -25,7 +25,9 @@ def calibrates_mtp(spec: Spec, source: SourceModel) -> bool:
 def _mtp_obstacle(spec: Spec, source: SourceModel) -> str | None:
     layers = source.config.mtp_layers
     if not layers:
-        return "has no num_nextn_predict_layers in its config"
+        return f"has no {source.config.family.draft_count_key} in its config"
+    if not source.config.family.can_serve_draft:
+        return "has MTP layers that vLLM does not run"
     if len(layers) > 1:
         return "has several MTP layers, and a prefill runs only the first"
     # A round trip through transformers keeps the setting and drops the layer.
@@ -51,6 +53,12 @@ def resolve_max_length(
     return asked
 
 
-def resolve_dtype(spec: Spec, device: Device) -> str:
+def resolve_dtype(spec: Spec, config: ModelConfig, device: Device) -> str:
+    if config.has_mxfp4_experts:
+        if spec.engine.dtype not in ("auto", "bfloat16"):
+            raise StageError(
+                Cause.INVALID_SPEC, "vLLM runs MXFP4 experts in bfloat16 only: remove engine.dtype"
+            )
+        return "bfloat16"
     # Few CPUs have fast 16-bit arithmetic.
     return "float32" if spec.engine.dtype == "auto" and device == "cpu" else spec.engine.dtype

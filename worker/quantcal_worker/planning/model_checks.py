@@ -7,7 +7,6 @@ from quantcal_api.spec import Spec
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import preflight
 from quantcal_worker.engine.user_arguments import check_user_arguments
-from quantcal_worker.model.checks.model_kind import recurrent_part
 from quantcal_worker.model.checks.shapes import wrong_shape_by_transformers
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
@@ -15,6 +14,9 @@ from quantcal_worker.model.tensor_parallel import check_expert_parallel, check_t
 from quantcal_worker.model.tied_head import HEAD, is_tied, tied_pair
 from quantcal_worker.plan.types import Device
 from quantcal_worker.storage.safetensors import same_values
+
+_INTERLEAVING = ("marlin", "triton_unfused")
+"""The MXFP4 kernels that take the rows of gate and up as they come, alternating."""
 
 
 def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
@@ -24,8 +26,6 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
     check_expert_parallel(source.config, spec.parallelism)
     if not spec.engine.dummy_weights:
         _check_weights(spec, source)
-    if calibrates:
-        _check_can_be_calibrated(spec, source)
     if calibrates or spec.verifies:
         split = spec.parallelism
         check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
@@ -35,6 +35,20 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
             _check_no_stray_head(source)
     if spec.quantization:
         _check_all_files_are_known(source)
+        _check_mxfp4_backend(spec, source)
+
+
+def _check_mxfp4_backend(spec: Spec, source: SourceModel) -> None:
+    """Has the job name the kernels that its checkpoint needs, since config.json cannot."""
+    arguments = check_user_arguments(spec.verification.args, "verification.args")
+    if source.config.has_mxfp4_experts and arguments.get("moe_backend") not in _INTERLEAVING:
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"a checkpoint of {source.uri} must be served with --moe-backend {_INTERLEAVING[0]} "
+            f"or {_INTERLEAVING[1]}. Beside quantized attention, vLLM 0.35's other kernels, such "
+            "as its default on Blackwell, misread these MXFP4 experts and serve noise with no "
+            f"error. To go on, set verification.args: {{moe_backend: {_INTERLEAVING[0]}}}",
+        )
 
 
 def _check_all_files_are_known(source: SourceModel) -> None:
@@ -68,33 +82,6 @@ def _check_weights(spec: Spec, source: SourceModel) -> None:
         )
 
 
-def _check_can_be_calibrated(spec: Spec, source: SourceModel) -> None:
-    """Refuses a model in which some linear modules would not see every token."""
-    if source.config.is_tested_architecture:
-        return
-    if part := recurrent_part(source.config, () if spec.engine.dummy_weights else source.tensors):
-        raise StageError(
-            Cause.INVALID_MODEL,
-            f"{source.uri} is a hybrid or state-space model (it has {part}). Calibration does "
-            "not support Mamba, linear-attention or convolution layers",
-        )
-    if not _leaves_encoders_out(spec) and preflight.is_multimodal(source.config):
-        raise StageError(
-            Cause.INVALID_MODEL,
-            f"{source.uri} is a vision-language or other multimodal model, which calibration does "
-            "not support: text never reaches its encoders. Use a text-only version of it",
-        )
-
-
-def _leaves_encoders_out(spec: Spec) -> bool:
-    """Tells whether engine.args allow only text, in which case vLLM builds no encoder."""
-    arguments = check_user_arguments(spec.engine.args, "engine.args")
-    limits = arguments.get("limit_mm_per_prompt")
-    if arguments.get("language_model_only"):
-        return True
-    return isinstance(limits, dict) and bool(limits) and not any(limits.values())
-
-
 def _check_no_stray_head(source: SourceModel) -> None:
     """Refuses a stray file that holds a head: vLLM would untie the model because of it."""
     if any(name.endswith(HEAD) for name in source.tensors) or not is_tied(source.config):
@@ -110,7 +97,7 @@ def _check_no_stray_head(source: SourceModel) -> None:
 
 def check_source_type(config: ModelConfig, uri: str, device: Device | None) -> None:
     """Refuses a quantized source that cannot be used. `device` is None if it will not be run."""
-    if config.quantization and not config.fp8_block_width:
+    if not config.has_usable_weights:
         raise StageError(
             Cause.INVALID_MODEL, f"{uri} is quantized already: use its 16-bit or block-FP8 original"
         )

@@ -101,7 +101,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
     rows = reuse.choose_rows() if reuse else choose_rows(spec, source)
     verification = plan_verification(spec, layout, device, rows.held_out)
     samples = rows.calibration
-    engine = _engine_settings(spec, layout, collected, device) if samples else None
+    engine = _engine_settings(spec, source, layout, collected, device) if samples else None
     if reuse and layout:
         reuse.check_covers(layout.plan)
     plan = Plan(
@@ -186,12 +186,16 @@ def _check_kv_scales(asked: KvQuantization, collected: CollectedStats, origin: s
 
 
 def _engine_settings(
-    spec: Spec, layout: Layout | None, collected: CollectedStats, device: Device
+    spec: Spec,
+    source: SourceModel,
+    layout: Layout | None,
+    collected: CollectedStats,
+    device: Device,
 ) -> EngineSettings:
     return EngineSettings(
         version=version("vllm"),
         device=device,
-        dtype=resolve_dtype(spec, device),
+        dtype=resolve_dtype(spec, source.config, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
         expert_parallel=spec.parallelism.expert_parallel,
         max_batched_tokens=spec.engine.max_batched_tokens,

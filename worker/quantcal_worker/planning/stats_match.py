@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from quantcal_worker.model.names import layer_number, split_expert
+from quantcal_worker.model.names import split_expert, split_model_layer
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.statistics.observation import AmaxBySite
 
 
 def find_mismatch(amax: AmaxBySite, source: SourceModel) -> str | None:
     """Describes the first difference between the statistics and the model, if there is one."""
-    drafts = _layers(source.config.mtp_layers)
+    drafts = _layers(f"{prefix}eh_proj" for prefix in source.config.mtp_layers)
     tensors = source.config.family.unstack(source.tensors)
     experts = _experts_by_layer(tensors)
     for what, stored, actual in (
@@ -41,7 +41,7 @@ def find_mismatch(amax: AmaxBySite, source: SourceModel) -> str | None:
 
 
 def _layers(names: Iterable[str]) -> set[int]:
-    return {number for number in map(layer_number, names) if number is not None}
+    return {number for number, _ in filter(None, map(split_model_layer, names))}
 
 
 def _sparse_layers(names: Iterable[str]) -> set[int]:

@@ -32,7 +32,7 @@ def plan_verification(
         method=1,
         version=version("vllm"),
         device=device,
-        dtype=resolve_dtype(spec, device),
+        dtype=resolve_dtype(spec, source.config, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
         expert_parallel=spec.parallelism.expert_parallel,
         draft=calibrates_mtp(spec, source),

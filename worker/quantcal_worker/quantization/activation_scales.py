@@ -5,7 +5,7 @@ import torch
 from quantcal_api.outcome import Cause
 from quantcal_api.schemes import QuantDType
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.model.names import cache_site, site_of
+from quantcal_worker.model.names import cache_site, module_key, site_of
 from quantcal_worker.statistics.observation import largest
 from quantcal_worker.statistics.ranges import Ranges, tuned_scale_key
 
@@ -13,7 +13,8 @@ from quantcal_worker.statistics.ranges import Ranges, tuned_scale_key
 def input_amax(ranges: Ranges, module: str) -> float:
     """Returns the largest magnitude that entered a fused module."""
     # AngelSlim lists single experts only when it is asked to.
-    return largest(_amax(ranges, module if module in ranges.amax else site_of(module)))
+    own = module_key(module)
+    return largest(_amax(ranges, own if own in ranges.amax else site_of(module)))
 
 
 def kv_scale(ranges: Ranges, attention: str, side: str, *, per_head: bool) -> torch.Tensor:

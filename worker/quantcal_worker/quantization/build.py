@@ -40,8 +40,8 @@ def build_plan(
     widths = {name: tensors[f"{m[0]}.weight"].shape[1] for name, m in selection.quantized.items()}
     modules = list(_assign(quantization, selection.quantized, widths, techniques.applied))
     places = []
-    if "smoothing" in techniques.applied and config.family.smoothing:
-        places = list(find_mappings(config.family.smoothing, tensors, modules, selection.ignored))
+    if "smoothing" in techniques.applied and (rules := config.smoothing_rules):
+        places = list(find_mappings(rules, tensors, modules, selection.ignored))
     kv_cache = _kv_strategies(quantization, collected)
 
     plan = QuantizationPlan(
@@ -50,6 +50,7 @@ def build_plan(
         algorithm_versions={m.algorithm: ALGORITHMS[m.algorithm].VERSION for m in modules},
         ignored=selection.ignored,
         ignore_list=selection.ignore_list,
+        has_mxfp4_experts=config.has_mxfp4_experts,
         smoothing=[place for place in places if isinstance(place, SmoothingMapping)],
         techniques=techniques.applied,
         uncalibrated=uncalibrated,
@@ -175,12 +176,16 @@ def _check_loadable(
 ) -> None:
     if unsupported_reason := FORMATS[plan.format].unsupported_reason(plan, source.config.family):
         raise StageError(Cause.INVALID_SPEC, f"the {plan.format} format {unsupported_reason}")
-    if any(site.startswith("model.language_model.") for site in plan.needed_sites):
+    if plan.has_mxfp4_experts and not FORMATS[plan.format].HOLDS_MXFP4_EXPERTS:
         raise StageError(
-            Cause.INVALID_MODEL,
-            f"vLLM renames the modules of {source.uri}, so calibrated scales would not be "
-            "found: choose a scheme with no static scale, and remove quantization.kvCache",
+            Cause.INVALID_SPEC,
+            f"the {plan.format} format cannot hold the MXFP4 experts of {source.uri}: use "
+            "compressed-tensors",
         )
+    for name, module in plan.modules.items():
+        strategy = module.scheme.weights.strategy
+        if reason := source.config.family.why_unloadable(name, strategy, plan.format):
+            raise StageError(Cause.INVALID_SPEC, f"vLLM could not load {name}: {reason}")
     if not plan.tensor_parallel_sizes:
         raise StageError(
             Cause.INVALID_SPEC,

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Final
 
 import torch
 
@@ -9,6 +10,9 @@ from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.quantization.scaling import expand
 from quantcal_worker.storage.tensor_stream import NamedTensor
+
+_MXFP4_PARTS: Final = ("_weight_packed", "_weight_scale")
+_FP4_SIZES: Final = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def dequantize(
@@ -22,6 +26,13 @@ def dequantize(
     waiting = defaultdict[str, dict[str, torch.Tensor]](dict)
     for name, tensor in stored:
         module, _, suffix = name.rpartition(".")
+        if plan.has_mxfp4_experts and suffix.endswith(_MXFP4_PARTS):
+            weight, _, part = name.rpartition("_")
+            waiting[weight][part] = tensor
+            if len(waiting[weight]) == len(_MXFP4_PARTS):
+                # vLLM takes a plain expert of gpt-oss as [inputs, outputs].
+                yield weight, _from_mxfp4(**waiting.pop(weight)).T
+            continue
         if module not in schemes:
             if not name.endswith(kv_scales):
                 yield name, tensor
@@ -33,3 +44,10 @@ def dequantize(
             yield f"{module}.weight", values.weight.float() * scales
             if values.bias is not None:
                 yield f"{module}.bias", values.bias
+
+
+def _from_mxfp4(packed: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """A byte holds two values, the first in its low bits. A scale is a float32's exponent."""
+    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).view(*scale.shape, -1)
+    values = torch.tensor([*_FP4_SIZES, *(-size for size in _FP4_SIZES)], device=packed.device)
+    return (values[codes.int()] * (scale.float() - 127).exp2()[..., None]).flatten(1)

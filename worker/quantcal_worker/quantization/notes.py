@@ -47,7 +47,7 @@ def on_skipped_algorithms(
             f"the loader cannot serve static {static.dtype.name} experts, so their inputs are "
             "dynamic"
         )
-    if "smoothing" in plan.techniques and not config.family.smoothing:
+    if "smoothing" in plan.techniques and not config.smoothing_rules:
         yield f"nothing is smoothed: no safe place for smoothing is known in {config.model_type}"
     by_reason = defaultdict[str, list[str]](list)
     for place in places:
@@ -73,6 +73,11 @@ def on_unquantized_weights(
     ]
     if outside:
         yield f"these linear weights stay in 16 bits, being outside `layers`: {_patterns(outside)}"
+    if selection.kept_experts and config.family.keeps_experts and not config.has_mxfp4_experts:
+        yield (
+            "the routed experts keep their 16 bits, and they are most of the model: only a source "
+            "with MXFP4 experts gives a small checkpoint"
+        )
     unknown = [
         name.removesuffix(".weight")
         for name in selection.unrecognized
@@ -120,7 +125,7 @@ def on_planned_statistics(
     widths = {}
     for module in _with_hessian_blocks(plan):
         inputs = tensors[f"{module.members[0]}.weight"].shape[1]
-        if module.name.endswith((".o_proj", ".down_proj")):
+        if module.name.endswith((".o_proj", ".out_proj", ".down_proj")):
             inputs = max(1, inputs // job_plan.engine.tensor_parallel)
         widths[module.name] = block_width(inputs)
     yield from _on_hessian_blocks(

@@ -53,7 +53,11 @@ class SmoothingMapping(ApiModel):
     balance_layers: tuple[str, ...]
     """The fused modules that read its outputs."""
     routers: tuple[str, ...] = ()
-    """The modules that read them too, and stay unquantized."""
+    """The routers and other gates that read them too, and stay unquantized."""
+    offset: int = 0
+    """The norm multiplies by its weight plus this."""
+    power: int = 1
+    """The readers' input follows the up projection's outputs to this power."""
 
 
 class QuantizationPlan(ApiModel):
@@ -64,6 +68,8 @@ class QuantizationPlan(ApiModel):
     """The linear modules that keep their weights, by fused name."""
     ignore_list: list[str]
     """Those modules under every name that a loader may look for."""
+    has_mxfp4_experts: bool = False
+    """Whether the routed experts are copied from the source, which has them in MXFP4."""
     smoothing: list[SmoothingMapping]
     techniques: list[str]
     """Those of `smoothing`, `clipping` and `errorFeedback` that apply. All need channel stats."""

@@ -11,13 +11,21 @@ from quantcal_api.schemes import PRESETS
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.families.base import Family
-from quantcal_worker.model.names import experts_of, natural_order
+from quantcal_worker.model.names import (
+    decoder_spellings,
+    experts_of,
+    module_key,
+    natural_order,
+    tower_of,
+)
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.ignore_rules import match_rules
 from quantcal_worker.quantization.plan import Members
 from quantcal_worker.storage.safetensors import StoredTensor
 
 _EMBEDDING: Final = re.compile(r"(?<!un)embed_")
+_KNOWN_OTHERS: Final = re.compile(r"\.experts\.|\.conv1d$")
+_FIRST_EXPERT: Final = (".0.gate_proj", ".0.up_proj", ".0.down_proj")
 _QUANTIZABLE_DTYPES: Final = ("BF16", "F16", "F32", "F8_E4M3")
 
 
@@ -27,6 +35,8 @@ class Selection:
     ignored: dict[str, Members]
     ignore_list: list[str]
     """Some loaders look for a fused module's own name, and others for its members'."""
+    kept_experts: list[str]
+    """Each `L.mlp.experts` whose tensors are copied, and not read as linear weights."""
     idle_rules: list[str]
     """The ignore rules that match nothing."""
     unasked: list[str]
@@ -45,8 +55,12 @@ def select_modules(
     linears = _fused_linears(family, tensors)
     others = _other_matrices(tensors, linears)
     names = {name for fused, members in linears.items() for name in (fused, *members)}
-    by_rule = match_rules(quantization.ignore, names | others.keys())
-    matched = set[str]().union(*by_rule.values())
+    names |= others.keys()
+    # The report names modules by their keys, so a rule may be written either way.
+    spellings = {module_key(name): name for name in names} | {name: name for name in names}
+    by_rule = match_rules(quantization.ignore, spellings)
+    matched = {spellings[name] for found in by_rule.values() for name in found}
+    kept = _kept_experts(family, others, matched)
 
     scheme = PRESETS[quantization.scheme].scheme_for(quantization.format, "attention")
     rangeless = uncalibrated if scheme.static_input else ()
@@ -71,13 +85,15 @@ def select_modules(
     ignored = {name: members for name, members in linears.items() if name not in quantized}
     _check_experts_go_together(quantized, ignored)
     _check_dtypes(tensors, quantized)
-    listed = (
-        n for fused, members in ignored.items() for n in (*members, family.engine_name(fused))
-    )
+    listed = [n for fused, own in ignored.items() for n in (*own, *family.loader_names(fused))]
+    if not any(name.endswith("weight_packed") for name in others):
+        # vLLM asks about the first expert's projections, whatever the tensors are called.
+        listed += [f"{block}{end}" for block in kept for end in ("", *_FIRST_EXPERT)]
     return Selection(
         quantized,
         ignored,
-        ignore_list=list(dict.fromkeys(listed)),
+        ignore_list=list(dict.fromkeys(n for name in listed for n in decoder_spellings(name))),
+        kept_experts=kept,
         idle_rules=[rule for rule, found in by_rule.items() if not found],
         unasked=[
             member
@@ -85,7 +101,11 @@ def select_modules(
             for member in members
             if not (name in matched or member in matched or name in out_of_scope)
         ],
-        unrecognized=[tensor for module, tensor in others.items() if module not in matched],
+        unrecognized=[
+            tensor
+            for module, tensor in others.items()
+            if not (module in matched or tower_of(module) or _KNOWN_OTHERS.search(module))
+        ],
     )
 
 
@@ -93,7 +113,9 @@ def _fused_linears(family: Family, tensors: Mapping[str, StoredTensor]) -> dict[
     linears = {
         name.removesuffix(".weight")
         for name, tensor in tensors.items()
-        if name.endswith(".weight") and len(tensor.shape) == 2 and not _EMBEDDING.search(name)
+        if name.endswith(".weight")
+        and len(tensor.shape) == 2
+        and (tower_of(name) or not _EMBEDDING.search(name))
     }
     members = defaultdict(list)
     for module in sorted(linears, key=natural_order):
@@ -113,6 +135,27 @@ def _other_matrices(
         for name, tensor in tensors.items()
         if name not in known and len([size for size in tensor.shape if size > 1]) > 1
     }
+
+
+def _kept_experts(family: Family, others: Iterable[str], matched: Set[str]) -> list[str]:
+    """Refuses experts in a layout that is not known, unless they are ignored.
+
+    A loader would cast them as they are, with no scale and no complaint.
+    """
+    blocks: dict[str, None] = {}
+    for name in others:
+        block, is_expert, _ = name.partition(".experts.")
+        if not (is_expert and family.is_quantizable(name)):
+            continue
+        if not (family.keeps_experts or name in matched):
+            raise StageError(
+                Cause.INVALID_MODEL,
+                f"{name} holds experts in a layout that is not known for this family: gate and up "
+                "may follow each other in it, or alternate. Add `experts` to quantization.ignore, "
+                "or give each expert its own gate_proj, up_proj and down_proj weights",
+            )
+        blocks[f"{block}.experts"] = None
+    return list(blocks)
 
 
 def _is_ignored(name: str, members: Members, matched: Set[str]) -> bool:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from quantcal_worker.model.families.base import SmoothingRules
+from quantcal_worker.model.families.base import SmoothingRules, is_gate
 from quantcal_worker.model.names import experts_of, layer_of, pattern_of
 from quantcal_worker.quantization.plan import FusedModule, Members, SmoothingMapping
 
@@ -31,7 +31,7 @@ def find_mappings(
     quantized: Iterable[FusedModule],
     ignored: Mapping[str, Members],
 ) -> Iterator[SmoothingMapping | Unsmoothed]:
-    """A module that the job leaves as it is takes part in no mapping, unless it is a router."""
+    """A module that the job leaves as it is takes part in no mapping, unless it is a gate."""
     layers = defaultdict[str, dict[str, FusedModule | None]](dict)
     for module in quantized:
         layers[layer_of(module.name)] |= dict.fromkeys(module.members, module)
@@ -51,11 +51,10 @@ def _at_norms(
 ) -> Iterator[SmoothingMapping | Unsmoothed]:
     short = {name.removeprefix(f"{layer}."): module for name, module in linears.items()}
     short = {name: each for name, each in short.items() if not re.fullmatch(rules.others, name)}
-    patterns = dict(rules.norm_readers)
-    patterns[rules.router_norm] += f"|{rules.router}"
+    patterns = rules.norm_readers
     if unknown := [name for name in short if not re.fullmatch("|".join(patterns.values()), name)]:
         if fused := _fused_names(short):
-            reason = f"{pattern_of(unknown[0])} is not known, and might read either norm"
+            reason = f"{pattern_of(unknown[0])} is not known, and might read any of the norms"
             yield Unsmoothed(fused, reason)
         return
     for norm, pattern in patterns.items():
@@ -63,13 +62,16 @@ def _at_norms(
         unquantized = [name for name, module in readers.items() if module is None]
         if not (fused := _fused_names(readers)):
             continue
-        if others := [name for name in unquantized if not re.fullmatch(rules.router, name)]:
+        if others := [name for name in unquantized if not is_gate(f"{layer}.{name}")]:
             reason = f"{pattern_of(others[0])} reads the same norm, and is not quantized"
             yield Unsmoothed(fused, reason)
         else:
             routers = tuple(f"{layer}.{name}" for name in unquantized)
             yield SmoothingMapping(
-                smooth_layer=f"{layer}.{norm}", balance_layers=fused, routers=routers
+                smooth_layer=f"{layer}.{norm}",
+                balance_layers=fused,
+                routers=routers,
+                offset=rules.norm_offset,
             )
 
 
@@ -86,7 +88,9 @@ def _at_down_projections(
         elif down.scheme.static_input and experts_of(name):
             yield Unsmoothed(fused, "a static scale needs peaks that are not kept for each expert")
         else:
-            yield SmoothingMapping(smooth_layer=f"{parent}.{up}", balance_layers=fused)
+            yield SmoothingMapping(
+                smooth_layer=f"{parent}.{up}", balance_layers=fused, power=rules.up_power
+            )
 
 
 def _fused_names(linears: _Linears) -> tuple[str, ...]:

@@ -11,8 +11,11 @@ from quantcal_worker.quantization.plan import FusedModule
 from quantcal_worker.storage.safetensors import StoredTensor
 
 _LARGEST_SIZE: Final = 64
-_ROW_PARALLEL: Final = ("o_proj", "down_proj")
-_COLUMN_PARALLEL: Final = ("qkv_proj", "gate_up_proj", "q_proj", "q_b_proj")
+_ROW_PARALLEL: Final = ("o_proj", "out_proj", "down_proj")
+_COLUMN_PARALLEL: Final = (
+    *("qkv_proj", "q_proj", "q_b_proj", "gate_up_proj", "up_proj"),
+    *("in_proj", "in_proj_qkvz"),
+)
 
 _Shapes = tuple[tuple[int, ...], ...]
 

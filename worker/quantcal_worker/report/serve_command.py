@@ -9,6 +9,7 @@ from quantcal_api import locations
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.arguments import Arguments, kernel_choices
 from quantcal_worker.engine.devices import resolve_device
+from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.plan.types import Device
 from quantcal_worker.storage import claim_path
 from quantcal_worker.verification.eval_run import checkpoint_dtype
@@ -73,7 +74,9 @@ def _vllm_arguments(job: JobContext, device: Device) -> Arguments:
     if planned := job.plan.verification:
         if (dtype := checkpoint_dtype(planned.baseline, job.layout)) != "auto":
             arguments["dtype"] = dtype
-        arguments |= planned.args
+    arguments |= check_user_arguments(job.spec.verification.args, "verification.args")
+    if device == "cpu":
+        arguments.pop("moe_backend", None)
     return arguments
 
 

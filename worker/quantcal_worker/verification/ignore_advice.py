@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from quantcal_api.outcome import Accuracy, Cause
 from quantcal_api.schemes import Limits
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.model.names import layer_of
+from quantcal_worker.model.names import layer_of, module_key
 from quantcal_worker.quantization.build import build_plan
 from quantcal_worker.verification.evaluations.block_errors import BlockError, BlockErrors
 from quantcal_worker.verification.evaluations.held_out import HeldOutAccuracy
@@ -39,7 +39,7 @@ def suggest_ignore(job: JobContext, result: VerificationResult) -> IgnoreAdvice 
     assert quantization
     if plan.kv_cache:
         notes.append("attention's error includes the FP8 cache's, which `ignore` leaves on")
-    quantized = set(map(_block_of, plan.modules))
+    quantized = {_block_of(module_key(name)) for name in plan.modules}
     worst = _worst_blocks([block for block in errors.shares if block.name in quantized], excess)
     rules = [*quantization.ignore, *(block.name for block in worst)]
     try:

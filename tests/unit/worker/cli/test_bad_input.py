@@ -137,7 +137,7 @@ def test_only_what_needs_a_missing_statistic_is_refused(
 def test_stacked_experts_of_an_unknown_layout_are_not_quantized(refusal, job, model):
     stack = {"model.layers.0.mlp.experts.gate_up_proj": torch.ones(2, 4, 4)}
     write_tiny_model(model, "qwen3", edit=lambda tensors: tensors.update(stack))
-    assert "stacks experts in a way that is not known" in refusal(job(quantization=FP8))
+    assert "holds experts in a layout that is not known" in refusal(job(quantization=FP8))
 
 
 def test_a_block_fp8_model_needs_a_gpu(refusal, job, model):

@@ -88,14 +88,14 @@ def test_an_unknown_module_is_named_as_the_reason(checked):
     extra = {"model.layers.0.self_attn.g_proj.weight": torch.ones(128, 128)}
     note = said(checked("qwen3", INT8, extra=extra))[0]
     assert note.startswith("smoothing skips model.layers.0.mlp.gate_up_proj, ")
-    assert note.endswith("self_attn.g_proj is not known, and might read either norm")
+    assert note.endswith("self_attn.g_proj is not known, and might read any of the norms")
 
 
 def test_every_other_weight_in_16_bits_is_named_by_kind(checked):
     shapes = {
         "model.project_out.weight": (8, 128),
-        "model.layers.0.mixer.conv1d.weight": (128, 1, 4),
-        "model.layers.1.mixer.conv1d.weight": (128, 1, 4),
+        "model.layers.0.mixer.filter.weight": (128, 1, 4),
+        "model.layers.1.mixer.filter.weight": (128, 1, 4),
         "embed_out.weight": (8, 128),
         "model.word_embeddings.weight": (8, 128),
         "model.visual.blocks.0.qkv.weight": (8, 8),
@@ -104,7 +104,7 @@ def test_every_other_weight_in_16_bits_is_named_by_kind(checked):
     extra = {name: torch.ones(shape) for name, shape in shapes.items()}
     assert said(checked("llama", FP8, extra=extra)) == [
         "these linear weights stay in 16 bits, being outside `layers`: model.project_out",
-        "these weights are not known to be linear, and keep 16 bits: embed_out, mixer.conv1d (2)",
+        "these weights are not known to be linear, and keep 16 bits: embed_out, mixer.filter (2)",
         f"{HEAD}, model.visual.* (2)",
     ]
 

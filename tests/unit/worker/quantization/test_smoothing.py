@@ -8,7 +8,6 @@ from safetensors.torch import save_file
 
 from quantcal_api.spec import Model, Quantization, Storage
 from quantcal_worker.checkpoint.smoothing_scales import SmoothingScales
-from quantcal_worker.model.families import FAMILIES
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.plan.types import CollectedStats
@@ -59,7 +58,7 @@ def logits(model, tensors, layers):
         return loaded(torch.tensor(token_rows([32]))).logits
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if FAMILIES[name].smoothing])
+@pytest.mark.parametrize("model_type", MODELS)
 def test_folding_any_factors_leaves_the_logits_unchanged(tmp_path, model_type):
     family, settings, down_projections = MODELS[model_type]
     weights, plan = mappings_of(write_tiny_model(tmp_path, family, **settings))
@@ -86,7 +85,7 @@ def test_folding_any_factors_leaves_the_logits_unchanged(tmp_path, model_type):
 
 
 def test_an_unknown_family_is_not_smoothed(model):
-    configure(model, model_type="gemma3_text")
+    configure(model, model_type="olmo2")
     assert mappings_of(model)[1].smoothing == []
 
 

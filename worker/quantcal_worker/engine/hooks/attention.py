@@ -11,6 +11,10 @@ from quantcal_worker.model.names import cache_key
 from quantcal_worker.model.tensor_parallel import heads_of_rank
 from quantcal_worker.statistics.observation import Kind, Site
 
+_SPARSE_ATTENTION = "_sparse_indexer_and_attn"
+"""On a GPU, DeepSeek-V3.2's attention module holds its projections too, and so its `forward` takes
+hidden states. This method gets the latent and the rotary key, as its eighth and ninth arguments."""
+
 
 class AttentionHook(Hook):
     def __init__(self, name: str, module: Any, context: HookContext) -> None:
@@ -68,7 +72,10 @@ class LatentAttentionHook(Hook):
                 entry = torch.cat([kv_c_normed, k_pe.flatten(1)], dim=1)
                 observer.observe_heads(self._cache.name, entry)
 
-        patches.before(self.module, "forward", observe)
+        if hasattr(self.module, _SPARSE_ATTENTION):
+            patches.before(self.module, _SPARSE_ATTENTION, lambda *args: observe(*args[6:9]))
+        else:
+            patches.before(self.module, "forward", observe)
 
 
 def _cache_site(attention: str, side: str, heads: int, width: int, context: HookContext) -> Site:

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from quantcal_worker.engine.modules import decoder_modules
 from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
 from quantcal_worker.engine.observers.channels import ChannelShard
 from quantcal_worker.engine.patches import Patches
@@ -32,14 +34,18 @@ class HookContext:
     def family(self) -> Family:
         return family_of(self.config.hf_config.model_type)
 
+    @cached_property
+    def modules(self) -> dict[str, Any]:
+        return dict(decoder_modules(self.model))
+
     def site_name(self, key: str) -> str:
         return DRAFT + key if self.is_draft else key
 
     def name_of(self, module: torch.nn.Module) -> str:
-        return next(str(name) for name, other in self.model.named_modules() if other is module)
+        return next(name for name, other in self.modules.items() if other is module)
 
     def sibling(self, name: str, sibling: str) -> Any:
-        return getattr(self.model.get_submodule(name.rpartition(".")[0]), sibling, None)
+        return getattr(self.modules[name.rpartition(".")[0]], sibling, None)
 
     def shard_of(self, site: Site, *, split: bool = False, by_expert: bool = False) -> SiteShard:
         """Returns this rank's shard of a site at which every rank sees every token.

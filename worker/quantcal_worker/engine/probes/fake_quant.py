@@ -8,8 +8,8 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
 from quantcal_worker.engine.hooks.experts import backend_of
+from quantcal_worker.engine.modules import modules_by_key
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.engine.probes.names import named_modules
 from quantcal_worker.quantization.fake_quant import FakeQuant, FakeQuantRules
 
 Method = Callable[..., Any]
@@ -19,7 +19,7 @@ def attach(models: Iterable[Any], rules: FakeQuantRules, patches: Patches) -> li
     """Returns the sites for which the engine has no module."""
     unused = dict(rules.root)
     place = get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size()
-    for name, module in named_modules(models):
+    for name, module in modules_by_key(models):
         if hasattr(module, "routed_experts") and f"{name}.down_proj" in unused:
             matmuls = (unused.pop(f"{name}.{matmul}") for matmul in ("gate_up_proj", "down_proj"))
             _ExpertsFakeQuant(*matmuls).attach(module, patches)

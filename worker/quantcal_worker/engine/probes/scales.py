@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.model_executor.layers.attention import Attention
 
-from quantcal_worker.engine.probes.names import named_modules
+from quantcal_worker.engine.modules import modules_by_key
 
 # This maps a scale's attribute to what follows its module's name in the name of its site.
 _INPUT_SCALES = {
@@ -18,7 +18,7 @@ _INPUT_SCALES = {
 def held_by(models: Iterable[Any]) -> dict[str, list[float]]:
     """Returns the scales by site. A cache that is scaled by head has only this rank's heads."""
     held = {}
-    for name, module in named_modules(models):
+    for name, module in modules_by_key(models):
         for attribute, end in _INPUT_SCALES.items():
             if (scale := getattr(module, attribute, None)) is not None:
                 held[name.removesuffix(".routed_experts") + end] = scale.max()

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 
+from quantcal_worker.engine.modules import modules_by_key
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.engine.probes.names import named_modules
 from quantcal_worker.model.names import layer_of
 
 _BLOCK_ENDINGS = ("attn", "attention", "mlp", "moe", "feed_forward", "mixer")
@@ -27,7 +27,7 @@ class BlockProbe:
         self._found: dict[str, torch.Tensor] = {}
         self._residual = model.embed_input_ids(torch.tensor(ids, device=device)).float()
         self._patches = Patches()
-        for name, module in named_modules([model]):
+        for name, module in modules_by_key([model]):
             layer = layer_of(name)
             if layer and layer == name.rpartition(".")[0] and name.endswith(_BLOCK_ENDINGS):
                 self._patches.around(module, "forward", partial(self._run, name))

@@ -10,23 +10,21 @@ from typing import Final
 
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.names import split_model_layer, without_numbers
+from quantcal_worker.model.names import module_key, split_model_layer, without_numbers
 from quantcal_worker.model.tied_head import is_tied
 from quantcal_worker.storage.safetensors import StoredTensor
 
-_IN_AN_EXPERT: Final = re.compile(r"(\w+\.experts)\.\d+\.(\w+)\.weight")
+_Layers = dict[int, set[str]]
+"""Each layer's tensors, by their names within it."""
+
+_IN_AN_EXPERT: Final = re.compile(r"((?:\w+\.)?experts)\.\d+\.(\w+)\.weight")
 _PARAMETER: Final = re.compile(
-    r"(.+\.)?(([qkvo]|q_[ab]|kv_b|gate|up|down)_proj|kv_a_proj_with_mqa|\w*norm|gate|layer)"
-    r"\.(weight|bias)|.+\.(expert|e_score_correction)_bias"
+    r"(.+\.)?(([qkvo]|qkv|q_[ab]|kv_b|gate|up|gate_up|down|out)_proj|in_proj\w*|kv_a_proj_with_mqa"
+    r"|\w*norm|gate|layer|conv1d)\.(weight|bias)|.+\.((expert|e_score_correction|dt)_bias|A_log)"
 )
 """This pattern leaves out what a layer may or may not store, such as scales and rotary tables."""
-_OF_A_SPARSE_LAYER: Final = re.compile(r"\.(experts|router|gate)\.")
+_OF_A_SPARSE_LAYER: Final = re.compile(r"\b(experts|router|gate)\.")
 _OF_ITS_OWN_CACHE: Final = ("self_attn.k_", "self_attn.v_")
-_IN_EVERY_LAYER: Final = {
-    "input_layernorm.weight",
-    "self_attn.o_proj.weight",
-    "post_attention_layernorm.weight",
-}
 _GOING_TOGETHER: Final = (
     ("k_proj", "v_proj", "q_proj"),
     ("gate_proj", "up_proj", "down_proj"),
@@ -47,7 +45,7 @@ def why_incomplete(
         )
     if not config.is_tested_architecture or not tensors:
         return None
-    names = config.family.unstack(tensors).keys()
+    names = set(map(module_key, config.family.unstack(tensors)))
     layers = _by_layer(names)
     if not layers:
         example = min(names, key=lambda name: ("layers." not in name, name))
@@ -59,8 +57,13 @@ def why_incomplete(
     if absent := [f"layer {n}" for n in range(count) if n not in layers]:
         return f"lacks {and_more(absent)} of the {count} that its config states: fetch it again"
     # What follows the model's own layers is an MTP draft, which may borrow tensors.
-    own = {n: layers[n] for n in range(count)}
-    if missing := [*_missing_outside_layers(config, names), *_missing_in_layers(config, own)]:
+    types, by_type = dict(enumerate(config.layer_types)), defaultdict[str, _Layers](dict)
+    for number in range(count):
+        by_type[types.get(number, "")][number] = layers[number]
+    missing = _missing_outside_layers(config, names)
+    for layer_type, alike in by_type.items():
+        missing += _missing_in_layers(config, layer_type, alike)
+    if missing:
         return f"lacks {and_more(missing)}: fetch or save it again"
     return None
 
@@ -87,7 +90,7 @@ def _is_pruned_expert(name: str, config: ModelConfig) -> bool:
     return bool(found and config.experts and int(found[1]) >= config.experts)
 
 
-def _by_layer(names: Iterable[str]) -> dict[int, set[str]]:
+def _by_layer(names: Iterable[str]) -> _Layers:
     layers = defaultdict(set)
     for number, part in filter(None, map(split_model_layer, names)):
         layers[number].add(part)
@@ -95,7 +98,7 @@ def _by_layer(names: Iterable[str]) -> dict[int, set[str]]:
 
 
 def _missing_outside_layers(config: ModelConfig, names: Collection[str]) -> list[str]:
-    needed = ["model.embed_tokens.weight", "model.norm.weight"]
+    needed = [f"model.{name}.weight" for name in config.family.outer_weights]
     if all(name in names for name in (*needed, "lm_head.weight")):
         return []
     if not is_tied(config):
@@ -105,14 +108,14 @@ def _missing_outside_layers(config: ModelConfig, names: Collection[str]) -> list
     return [name for name in needed if name not in names]
 
 
-def _missing_in_layers(config: ModelConfig, layers: dict[int, set[str]]) -> Iterator[str]:
+def _missing_in_layers(config: ModelConfig, layer_type: str, layers: _Layers) -> Iterator[str]:
     """Yields the tensors that a layer lacks, and that the other layers of its kind have."""
     sparse = {n for n, parts in layers.items() if any(map(_OF_A_SPARSE_LAYER.search, parts))}
-    everywhere = _IN_EVERY_LAYER.copy()
+    everywhere = config.family.required_parts(layer_type)
     in_dense_mlps, in_sparse_mlps = set[str](), set[str]()
     for number, parts in layers.items():
         for part in parts:
-            if ".experts." in part or not _PARAMETER.fullmatch(part):
+            if re.search(r"\bexperts\.", part) or not _PARAMETER.fullmatch(part):
                 continue
             if part.startswith(f"{config.family.mlp_block}."):
                 (in_sparse_mlps if number in sparse else in_dense_mlps).add(part)
@@ -121,9 +124,9 @@ def _missing_in_layers(config: ModelConfig, layers: dict[int, set[str]]) -> Iter
     experts = _expert_weights(config, set().union(*layers.values()))
     for number, parts in layers.items():
         in_mlp = in_sparse_mlps if number in sparse else in_dense_mlps
-        needed = _with_partners(everywhere | in_mlp)
+        needed = _with_partners(config, everywhere | in_mlp)
         # A stack of a layout that is not known cannot be judged.
-        if number in sparse and not any(re.search(r"\.experts\.\D", part) for part in parts):
+        if number in sparse and not any(re.search(r"\bexperts\.\D", part) for part in parts):
             needed |= experts
         if number in config.cache_sharing_layers:
             needed = {part for part in needed if not part.startswith(_OF_ITS_OWN_CACHE)}
@@ -133,15 +136,16 @@ def _missing_in_layers(config: ModelConfig, layers: dict[int, set[str]]) -> Iter
 def _expert_weights(config: ModelConfig, parts: Iterable[str]) -> set[str]:
     modules = {found.groups() for found in map(_IN_AN_EXPERT.fullmatch, parts) if found}
     return _with_partners(
+        config,
         {
             f"{block}.{n}.{leaf}.weight"
             for block, leaf in modules
             for n in range(config.experts or 0)
-        }
+        },
     )
 
 
-def _with_partners(parts: set[str]) -> set[str]:
+def _with_partners(config: ModelConfig, parts: set[str]) -> set[str]:
     """Adds the siblings that each projection needs.
 
     The last member of a group needs none, as it also stands beside MLA or a fused module.
@@ -153,4 +157,5 @@ def _with_partners(parts: set[str]) -> set[str]:
         for part in parts
         if part.endswith(f".{member}.weight")
         for partner in group
+        if partner not in config.family.absent_projections
     }

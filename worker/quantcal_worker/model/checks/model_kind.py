@@ -1,7 +1,6 @@
-"""Tells from its config and its tensors' names what kind of model a source is."""
+"""Tells from its config whether a source is a model that generates text."""
 
 import re
-from collections.abc import Collection
 from typing import Final
 
 from quantcal_worker.model.config import CONFIG, ModelConfig
@@ -10,12 +9,6 @@ _NOT_GENERATIVE: Final = re.compile(
     r"(?<!LMHead)(?<!Chat)(?<!LM)(?<!Diffusion)Model$|ColBERT|^ColQwen"
     r"|For\w*(Classification|Reward\w*|MaskedLM|QuestionAnswering|MultipleChoice|PreTraining"
     r"|TextEncoding|Embedding|Retrieval|Ranking|JointSchema)$"
-)
-_RECURRENT_LAYER: Final = re.compile("mamba|linear_attention|conv|hybrid|recurrent")
-_RECURRENT_TENSOR: Final = re.compile(r"\.(A_log|\w*conv_?1d\.weight|conv\.conv\.weight)$")
-_RECURRENT_SETTINGS: Final = (
-    *("linear_conv_kernel_dim", "linear_attn_config", "mamba_d_conv"),
-    *("conv_kernel", "conv_L_cache"),
 )
 
 
@@ -32,22 +25,3 @@ def why_not_generative(config: ModelConfig, pools: bool) -> str | None:
     ):
         return f"its {CONFIG} makes its attention bidirectional"
     return None
-
-
-def recurrent_part(config: ModelConfig, tensors: Collection[str]) -> str | None:
-    """Returns what shows that the model has Mamba, linear-attention or convolution layers.
-
-    Some hybrid families have members with none, so a list of layer types overrules the settings.
-    """
-    in_towers = re.compile("vision|visual|audio")
-    for name in tensors:
-        if _RECURRENT_TENSOR.search(name) and not in_towers.search(name):
-            return name
-    kinds = config.text.get("layer_types") or config.text.get("layers_block_type")
-    if isinstance(kinds, list):
-        return next(
-            (f"{kind} layers" for kind in kinds if _RECURRENT_LAYER.search(str(kind))), None
-        )
-    if tensors:
-        return None
-    return next((key for key in _RECURRENT_SETTINGS if config.text.get(key)), None)

@@ -14,7 +14,7 @@ from quantcal_worker.storage.safetensors import StoredTensor
 
 _FLOATS: Final = ("BF16", "F16", "F32", "F64")
 _OF_A_QUANTIZED_MODULE: Final = (
-    *(".qweight", ".weight_packed", "_proj_blocks"),
+    *(".qweight", "weight_packed", "_proj_blocks"),
     *(".weight_scale", "_scale_inv"),
 )
 _PROJECTION: Final = re.compile(r".+\.(([qkvo]|q_[ab]|kv_b|gate|up|down)_proj|w[123])\.weight")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.names import split_model_layer
+from quantcal_worker.model.names import module_key, split_model_layer
 from quantcal_worker.storage.safetensors import StoredTensor
 
 Size = tuple[str, int | None]
@@ -21,6 +21,8 @@ def wrong_shape(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> str
             is_draft = f"model.layers.{layer}.eh_proj.weight" in unstacked
             if config.layers and layer >= config.layers + len(config.mtp_layers) and not is_draft:
                 return f"has {name}, but its config's num_hidden_layers is {config.layers}"
+        else:
+            module = module_key(module)
         if module not in expected or part not in ("weight", "bias"):
             continue
         sizes = expected[module] if part == "weight" else expected[module][:1]
@@ -88,6 +90,7 @@ def _expected(config: ModelConfig) -> dict[str, tuple[Size, ...]]:
         widths[f"{mlp}.{block}"] = times(expert, size(count))
     for block, width in widths.items():
         shapes |= {f"{block}.{up}": (width, hidden) for up in ("gate_proj", "up_proj", "w1", "w3")}
+        shapes[f"{block}.gate_up_proj"] = times(("2", 2), width), hidden
         shapes |= {f"{block}.{down}": (hidden, width) for down in ("down_proj", "w2")}
 
     attention: dict[str, tuple[Size, ...]]
@@ -109,7 +112,10 @@ def _expected(config: ModelConfig) -> dict[str, tuple[Size, ...]]:
         attention = {
             "q_proj": (times(heads, head), hidden),
             **dict.fromkeys(("k_proj", "v_proj"), (keys, hidden)),
+            "qkv_proj": (plus(times(heads, head), times(("2", 2), keys)), hidden),
             **dict.fromkeys(("q_norm", "k_norm"), (head,)),
             "o_proj": (hidden, times(heads, head)),
         }
-    return shapes | {f"self_attn.{module}": shape for module, shape in attention.items()}
+    shapes |= {f"self_attn.{module}": shape for module, shape in attention.items()}
+    unusual = family.unusual_shapes
+    return {n: shape for n, shape in shapes.items() if not (unusual and re.fullmatch(unusual, n))}

@@ -1,37 +1,40 @@
 """The base class of model families, with the defaults that most decoders share."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import ClassVar, Final, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, Final, NamedTuple
 
 from quantcal_worker.model.names import experts_of, layer_of, tower_of
+from quantcal_worker.model.stacks import BLOCK_SCALE, TRANSFORMERS_STACKS, Stacks, split_stacks
 from quantcal_worker.storage.safetensors import StoredTensor
 
-Stacks = Mapping[str, tuple[str, ...]]
-"""By the end of a stacked tensor's name, the modules whose rows follow each other in it. Its shape
-is [experts, outputs, inputs]."""
+_GATES: Final = re.compile(
+    r"\.(gate|router|shared_expert_gate|indexer|in_proj_(a|b|ba)|x_proj|dt_proj)(\.|$)"
+)
+"""These modules choose experts or tokens, or how much of a recurrent state is kept. A small error
+would change the choice, or would add up along the sequence."""
 
-_IN_MEMORY_STACKS: Final[Stacks] = {
-    ".experts.gate_up_proj": ("gate_proj", "up_proj"),
-    ".experts.down_proj": ("down_proj",),
-}
-_ROUTING: Final = re.compile(r"\.(gate|router|shared_expert_gate|indexer)(\.|$)")
-"""These modules choose experts or tokens, and a small error would change the choice."""
+
+def is_gate(module: str) -> bool:
+    return _GATES.search(module) is not None
 
 
 class SmoothingRules(NamedTuple):
     """Which linear modules of a layer read which tensor. Patterns match names within the layer."""
 
     norm_readers: Mapping[str, str]
-    """The modules that read each norm. A norm that scales by 1 + weight must not be listed."""
+    """The modules that read each norm, routers and other gates included."""
     others: str
-    """The modules that are known to read no norm. An unknown one rules out both norms."""
+    """The modules that are known to read none of those norms. An unknown one rules them all out."""
     up_projections: Mapping[str, str]
-    """For each name of a down projection, the sibling whose outputs it is linear in."""
-    router: str = r"(mlp|block_sparse_moe)\.(gate|router\.gate|router\.layer)"
-    """A router reads `router_norm`, and stays unquantized."""
-    router_norm: str = "post_attention_layernorm"
+    """For each name of a down projection, the sibling whose last outputs scale its input."""
+    up_power: int = 1
+    """The down projection's input follows those outputs to this power."""
+    norm_offset: int = 0
+    """A norm multiplies by its weight plus this."""
+
+    def with_readers(self, **norm_readers: str) -> "SmoothingRules":
+        return self._replace(norm_readers={**self.norm_readers, **norm_readers})
 
 
 class Family:
@@ -47,6 +50,17 @@ class Family:
     """The config keys that may state an expert's width. The first that is there counts."""
     shared_experts: ClassVar[Mapping[str, str]] = {}
     """The shared experts' name within `mlp_block`, and the config key that counts them."""
+    unusual_shapes: ClassVar[str | None] = None
+    """A pattern for the modules of a layer whose shapes do not follow the usual formulas."""
+    outer_weights: ClassVar[tuple[str, str]] = ("embed_tokens", "norm")
+    """The names of the embedding and of the norm after the last layer."""
+    absent_projections: ClassVar[tuple[str, ...]] = ()
+    """The projections that a layer may lack, though it has their usual siblings."""
+    draft_count_key: ClassVar[str] = "num_nextn_predict_layers"
+    """The config key that counts the MTP layers."""
+    stores_draft_apart: ClassVar[bool] = False
+    """Whether the MTP layers are under `mtp.`, and not numbered on from the model's own."""
+    can_serve_draft: ClassVar[bool] = True
     smoothing: ClassVar[SmoothingRules | None] = None
     """A family has rules only if a test shows that they leave its logits unchanged."""
     fused_modules: ClassVar[Mapping[tuple[str, ...], str]] = {
@@ -54,6 +68,7 @@ class Family:
         ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj",
         ("gate_proj", "up_proj"): "gate_up_proj",
         ("w1", "w3"): "gate_up_proj",
+        ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
         ("in_proj_b", "in_proj_a"): "in_proj_ba",
     }
     """What vLLM calls each set of siblings that it runs as one module."""
@@ -69,10 +84,26 @@ class Family:
     """The modules that run more than once for each token, by the end of their names."""
     published_stacks: ClassVar[Stacks] = {}
     """The stacks of experts in the family's published checkpoints."""
+    keeps_experts: ClassVar[bool] = False
+    """Whether a checkpoint takes the routed experts over from the source unchanged."""
     in_memory_renames: ClassVar[Mapping[str, str] | None] = None
     """transformers stacks experts in memory, where it may also have names of its own. These
-    replacements give the published names. Some families stack experts transposed or interleaved
-    under the same names, so with None such stacks are not taken apart."""
+    replacements give the published names. Some families interleave gate and up under the same
+    names, so with None such stacks are not taken apart."""
+
+    def draft_count(self, settings: Mapping[str, Any]) -> object:
+        """Returns what the language model's `settings` give as the number of MTP layers."""
+        return settings.get(self.draft_count_key)
+
+    def smoothing_rules(self, settings: Mapping[str, Any]) -> SmoothingRules | None:
+        return self.smoothing
+
+    def required_parts(self, layer_type: str) -> set[str]:
+        """Returns the tensors that every layer of this type has, by their names within it."""
+        norms = {"input_layernorm.weight", "post_attention_layernorm.weight"}
+        if layer_type == "linear_attention":
+            return norms | {"linear_attn.out_proj.weight"}
+        return norms | {"self_attn.o_proj.weight"}
 
     def is_quantizable(self, module: str) -> bool:
         return bool(layer_of(module)) and not self.stays_unquantized(module)
@@ -80,7 +111,7 @@ class Family:
     def stays_unquantized(self, module: str) -> bool:
         """Tells whether a module keeps its 16 bits for what it is, wherever it is."""
         is_listed = f".{module}".endswith(tuple(f".{end}" for end in self.never_quantized))
-        return is_listed or bool(_ROUTING.search(module) or tower_of(module))
+        return is_listed or is_gate(module) or bool(tower_of(module))
 
     def fused_name(self, module: str, modules: Collection[str]) -> str:
         """Returns the module that vLLM runs this one in, which is also its key in the artifacts."""
@@ -90,47 +121,35 @@ class Family:
                 return f"{parent}.{fused}"
         return f"{parent}.down_proj" if leaf == "w2" and experts_of(module) else module
 
-    def engine_name(self, fused: str) -> str:
-        """Returns the name that vLLM looks for in an ignore list. A layer's experts share one."""
-        return experts_of(fused) or fused
+    def loader_names(self, fused: str) -> tuple[str, ...]:
+        """Returns what loaders look for in an ignore list. A layer's experts share one name."""
+        return (experts_of(fused) or fused,)
+
+    def why_unloadable(self, module: str, weight_strategy: str, format_name: str) -> str | None:
+        """Says why vLLM could not load this module from such a checkpoint, if it could not."""
+        return None
 
     def unused_tensors(self, cache_sharing_layers: Iterable[int]) -> tuple[str, ...]:
-        """Returns the ends of the names of tensors for which engines build no module."""
+        """Returns the ends of the decoder's tensors for which engines build no module."""
         parts = ("k_proj.weight", "k_proj.bias", "v_proj.weight", "v_proj.bias", "k_norm.weight")
-        layers = (f"model.layers.{layer}.self_attn" for layer in cache_sharing_layers)
+        layers = (f".layers.{layer}.self_attn" for layer in cache_sharing_layers)
         # Old checkpoints also store a buffer that is -inf in float16.
         return (*(f"{layer}.{part}" for layer in layers for part in parts), ".masked_bias")
 
-    def is_saved_from_memory(self, names: Iterable[str]) -> bool:
-        """Tells whether a source was saved with its experts stacked as transformers holds them."""
-        is_stacked = any(name.endswith(tuple(_IN_MEMORY_STACKS)) for name in names)
-        return is_stacked and self.in_memory_renames is not None
+    def needs_unstacking(self, names: Collection[str]) -> bool:
+        """Tells whether vLLM can load a source only once its stacks of experts are taken apart."""
+        scales = tuple(end + BLOCK_SCALE for end in self.published_stacks)
+        return self._is_saved_from_memory(names) or any(name.endswith(scales) for name in names)
 
     def unstack(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """Gives each expert a tensor of its own, as a range of its stack's bytes."""
-        if self.is_saved_from_memory(tensors):
-            return dict(piece for item in tensors.items() for piece in self.as_published(*item))
-        stacks = self.published_stacks
-        return dict(piece for item in tensors.items() for piece in _split(*item, stacks))
+        """Gives each expert tensors of its own, as ranges of their stacks' bytes."""
+        if not self._is_saved_from_memory(tensors):
+            return split_stacks(tensors, self.published_stacks)
+        published = split_stacks(tensors, TRANSFORMERS_STACKS)
+        for old, new in (self.in_memory_renames or {}).items():
+            published = {name.replace(old, new): piece for name, piece in published.items()}
+        return published
 
-    def as_published(self, name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-        """Yields what one tensor becomes, in a source that `is_saved_from_memory`."""
-        for published, piece in _split(name, tensor, _IN_MEMORY_STACKS):
-            for old, new in (self.in_memory_renames or {}).items():
-                published = published.replace(old, new)
-            yield published, piece
-
-
-def _split(name: str, tensor: StoredTensor, stacks: Stacks) -> Iterator[tuple[str, StoredTensor]]:
-    suffix = next((suffix for suffix in stacks if name.endswith(suffix)), None)
-    if suffix is None or len(tensor.shape) != 3 or not tensor.size:
-        yield name, tensor
-        return
-    block, members = name.removesuffix(suffix), stacks[suffix]
-    experts, outputs, inputs = tensor.shape
-    shape, size = (outputs // len(members), inputs), tensor.size // experts // len(members)
-    for number in range(experts * len(members)):
-        expert, member = divmod(number, len(members))
-        start = tensor.start + number * size
-        piece = replace(tensor, shape=shape, start=start, end=start + size)
-        yield f"{block}.experts.{expert}.{members[member]}.weight", piece
+    def _is_saved_from_memory(self, names: Iterable[str]) -> bool:
+        is_stacked = any(name.endswith(tuple(TRANSFORMERS_STACKS)) for name in names)
+        return is_stacked and self.in_memory_renames is not None

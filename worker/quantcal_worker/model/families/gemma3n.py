@@ -16,9 +16,9 @@ class Gemma3n(Family):
     )
     calls_per_token = {"altup.modality_router": 2}
 
-    def engine_name(self, fused: str) -> str:
+    def loader_names(self, fused: str) -> tuple[str, ...]:
         """vLLM keeps a few of these modules one level further down."""
-        return _IN_SELF_DECODER.sub(".self_decoder", fused)
+        return (_IN_SELF_DECODER.sub(".self_decoder", fused),)
 
 
 class Gemma3nText(Gemma3n):

@@ -9,11 +9,9 @@ class Mixtral(Family):
     derives_head_dim = True
     mlp_block = "block_sparse_moe"
     expert_width_keys = ("intermediate_size",)
-    smoothing = LLAMA_LAYER._replace(
-        norm_readers={
-            **LLAMA_LAYER.norm_readers,
-            "post_attention_layernorm": r"\w+\.experts\.\d+\.(w1|w3|gate_proj|up_proj)",
-        },
+    smoothing = LLAMA_LAYER.with_readers(
+        post_attention_layernorm=r"\w+\.(gate|experts\.\d+\.(w1|w3|gate_proj|up_proj))"
+    )._replace(
         others=rf"{LLAMA_LAYER.others}|.*\.w2",
         up_projections={**LLAMA_LAYER.up_projections, "w2": "w3"},
     )

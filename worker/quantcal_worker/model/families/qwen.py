@@ -1,7 +1,8 @@
-"""Qwen2 and Qwen3, dense and with experts. Their layers are Llama's."""
+"""Qwen2, Qwen3 and Qwen3-VL, dense and with experts. Their layers are Llama's."""
 
 from quantcal_worker.model.families.base import Family
 from quantcal_worker.model.families.llama import LLAMA_LAYER
+from quantcal_worker.model.stacks import TRANSFORMERS_STACKS
 
 
 class Qwen2(Family):
@@ -22,3 +23,12 @@ class Qwen3(Family):
 class Qwen3Moe(Qwen3):
     architecture = "Qwen3MoeForCausalLM"
     in_memory_renames = {}
+
+
+class Qwen3Vl(Qwen3):
+    architecture = "Qwen3VLForConditionalGeneration"
+
+
+class Qwen3VlMoe(Qwen3):
+    architecture = "Qwen3VLMoeForConditionalGeneration"
+    published_stacks = TRANSFORMERS_STACKS

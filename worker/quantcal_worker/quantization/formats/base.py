@@ -56,6 +56,7 @@ class Format(ABC):
     """The ends of the names of modules that the loader cannot leave unquantized."""
     ROUNDS_TO_NEAREST: ClassVar[str | None] = None
     """Why the format takes no smoothing, clipping or error feedback, if it takes none."""
+    HOLDS_MXFP4_EXPERTS: ClassVar[bool] = False
     LOADS_IN_FLOAT32: ClassVar[bool] = True
     SERVER: ClassVar[str] = "vllm serve {model} --tensor-parallel-size {size}"
     EXPERT_PARALLEL: ClassVar[str] = "--enable-expert-parallel"

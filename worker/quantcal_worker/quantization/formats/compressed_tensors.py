@@ -3,6 +3,7 @@
 The library of that name takes seconds to import, so only the tests read our checkpoints with it.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Final
 
@@ -10,7 +11,7 @@ import torch
 
 from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationScheme
 from quantcal_worker.model.families.base import Family
-from quantcal_worker.model.names import experts_of
+from quantcal_worker.model.names import experts_of, tower_of
 from quantcal_worker.quantization.formats.base import (
     Document,
     Format,
@@ -22,14 +23,41 @@ from quantcal_worker.quantization.plan import QuantizationPlan
 
 _KV_STRATEGIES: Final = {"per-tensor": "tensor", "per-head": "attn_head"}
 _ROUTED_EXPERTS: Final = r"re:.*\.experts\.\d+\..*"
+_MXFP4_EXPERTS: Final[Document] = {
+    "targets": [_ROUTED_EXPERTS],
+    "format": "mxfp4-pack-quantized",
+    "weights": {
+        "num_bits": 4,
+        "type": "float",
+        "strategy": "group",
+        "group_size": 32,
+        "symmetric": True,
+        "dynamic": False,
+        "scale_dtype": "torch.uint8",
+    },
+    # With any other inputs, vLLM picks a method that has no biases. Marlin leaves them in 16 bits.
+    "input_activations": {
+        "num_bits": 8,
+        "type": "float",
+        "strategy": "group",
+        "group_size": 32,
+        "symmetric": True,
+        "dynamic": True,
+    },
+}
 
 
 class CompressedTensors(Format):
+    HOLDS_MXFP4_EXPERTS = True
+
     def config(self, plan: QuantizationPlan) -> Document:
         by_is_expert = {bool(experts_of(name)): m.scheme for name, m in plan.modules.items()}
         usual = by_is_expert.get(False) or by_is_expert[True]
         # A pattern wins over a class name.
         targets = {by_is_expert.get(True, usual): _ROUTED_EXPERTS} | {usual: "Linear"}
+        groups = [_config_group(scheme, target) for scheme, target in targets.items()]
+        if plan.has_mxfp4_experts:
+            groups.insert(0, _MXFP4_EXPERTS)
         kv_cache = None
         if strategy := plan.kv_cache.get("k"):
             fp8 = QuantizationArgs(dtype=QuantDType.FP8, strategy="tensor")
@@ -39,11 +67,8 @@ class CompressedTensors(Format):
                 "quant_method": "compressed-tensors",
                 "format": _compressor(usual),
                 "quantization_status": "compressed",
-                "config_groups": {
-                    f"group_{number}": _config_group(scheme, target)
-                    for number, (scheme, target) in enumerate(targets.items())
-                },
-                "ignore": plan.ignore_list,
+                "config_groups": {f"group_{n}": group for n, group in enumerate(groups)},
+                "ignore": list(dict.fromkeys(map(_ignore_entry, plan.ignore_list))),
                 "kv_cache_scheme": kv_cache,
             }
         }
@@ -110,6 +135,12 @@ def _compressor(scheme: QuantizationScheme) -> str:
     if scheme.weights.dtype.is_float:
         return "float-quantized"
     return "pack-quantized" if _is_packed(scheme) else "int-quantized"
+
+
+def _ignore_entry(module: str) -> str:
+    """A tower is ignored whole, since each loader has names of its own for the modules in it."""
+    tower = tower_of(module)
+    return rf"re:.*\b{re.escape(tower.rpartition('.')[2])}\b.*" if tower else module
 
 
 def _config_group(scheme: QuantizationScheme, target: str) -> Document:

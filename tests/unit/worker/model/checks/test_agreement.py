@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantcal_api.spec import Model, Storage
-from quantcal_worker.model.checks.model_kind import recurrent_part, why_not_generative
+from quantcal_worker.model.checks.model_kind import why_not_generative
 from quantcal_worker.model.checks.shapes import wrong_shape, wrong_shape_by_transformers
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
@@ -49,9 +49,9 @@ def test_the_refusal_names_the_configs_key(model, refused, family, key, value):
 
 
 def test_another_family_is_compared_with_what_transformers_builds(tmp_path):
-    from transformers import Phi3Config, Phi3ForCausalLM
+    from transformers import GlmConfig, GlmForCausalLM
 
-    Phi3ForCausalLM(Phi3Config(**SIZES, pad_token_id=0, eos_token_id=2)).save_pretrained(tmp_path)
+    GlmForCausalLM(GlmConfig(**SIZES, pad_token_id=0, eos_token_id=2)).save_pretrained(tmp_path)
     source = opened(tmp_path)
     assert wrong_shape_by_transformers(source.config, source.tensors) is None
     narrower = ModelConfig(source.config.document | {"intermediate_size": 128})
@@ -129,17 +129,3 @@ def test_a_config_that_names_no_class(model, refused):
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "ChatGLMModel", "Phi3ForCausalLM"])
 def test_a_generative_class_may_have_any_name(name):
     assert why_not_generative(ModelConfig({"architectures": [name]}), pools=False) is None
-
-
-def test_a_hybrid_model_is_refused_by_its_tensors_or_its_config(model, refused):
-    convolution = {"model.layers.0.linear_attn.conv1d.weight": torch.ones(8, 1, 4)}
-    write_tiny_model(model, "qwen3", edit=lambda tensors: tensors.update(convolution))
-    configure(model, architectures=["Qwen3NextForCausalLM"])
-    assert "hybrid or state-space model (it has model.layers.0.linear_attn.conv1d" in refused()
-    configure(model, layer_types=["linear_attention", "full_attention"])
-    assert "it has linear_attention layers" in refused(engine={"dummyWeights": True})
-
-
-def test_a_member_of_a_hybrid_family_that_has_only_attention_is_not_hybrid():
-    config = ModelConfig({"mamba_d_conv": 4, "layer_types": ["attention"] * 2})
-    assert recurrent_part(config, ()) is None

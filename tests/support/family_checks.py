@@ -1,0 +1,135 @@
+"""What each modern family must pass, as a test class that the tiers fill in with families."""
+
+import re
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.support import reference, serving
+from tests.support.jobs import LENGTHS, report_in, run_here, write_job
+from tests.support.modern import MODERN, write_modern_model
+from tests.support.processors import SPECIAL_IDS
+from tests.support.rows import token_rows, write_rows
+
+SCHEMES = {"fp8-static": 0.03, "w4a16": 0.15}
+"""Each scheme, and a KL divergence that a tiny model stays under unless a tensor is misplaced."""
+WITH_DRAFT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "nemotron_h_latent")
+
+
+def text_rows(lengths, seed=0):
+    return [[max(token, SPECIAL_IDS) for token in row] for row in token_rows(lengths, seed)]
+
+
+class FamilyRuns:
+    """A family's tiny source, and its whole run under each scheme, which is made once."""
+
+    def __init__(self, family, folder, device="cpu", **verification):
+        self.family, self._folder, self.device = family, folder, device
+        self.source = write_modern_model(folder / "source", family)
+        self._verification, self._outputs = verification, {}
+
+    def output(self, scheme):
+        if scheme not in self._outputs:
+            self._outputs[scheme] = run_here(self._job(scheme))
+        return self._outputs[scheme]
+
+    def _job(self, scheme):
+        rows = write_rows(self._folder / "rows.jsonl", text_rows(LENGTHS))
+        held_out = write_rows(self._folder / "held-out.jsonl", text_rows([100] * 8, seed=1))
+        has_kv_scales = scheme == "fp8-static" and self.family != "deepseek_v32"
+        pinned = {"args": {"moe_backend": "marlin"}} if "mxfp4" in self.family else {}
+        return write_job(
+            self._folder / scheme,
+            self.source,
+            rows,
+            engine={"device": self.device},
+            calibration={"kvCache": {"granularity": "per-tensor"}},
+            quantization={"scheme": scheme} | ({"kvCache": {}} if has_kv_scales else {}),
+            verification={"dataset": {"uri": str(held_out), "samples": 8}}
+            | pinned
+            | self._verification,
+        )
+
+
+class FamilyChecks:
+    """The module of a subclass supplies the fixture `runs`."""
+
+    @pytest.mark.parametrize("scheme", SCHEMES)
+    def test_a_whole_run_is_served_and_published(self, runs, scheme):
+        output = runs.output(scheme)
+        report = report_in(output)
+        assert (output / "model" / "config.json").exists()
+        assert report["served"]
+        assert 0 < report["kl"] < SCHEMES[scheme]
+        if runs.family in WITH_DRAFT:
+            assert 0 < report["draft"]["kl"] < 2 * SCHEMES[scheme]
+
+    def test_ranges_and_counts_agree_with_transformers(self, runs):
+        output = runs.output("fp8-static")
+        seen = reference.observe(runs.source, text_rows(LENGTHS))
+        stored, counts = reference.stored_ranges(output), reference.stored_counts(output)
+        # transformers has no MTP layers of this kind.
+        stored = {key: bounds for key, bounds in stored.items() if not key.startswith("mtp.")}
+        if "mxfp4" in runs.family:
+            seen = {key: pieces for key, pieces in seen.items() if ".experts." not in key}
+        expected = reference.ranges(seen)
+        if runs.device == "cpu" and "mxfp4" not in runs.family:
+            reference.assert_ranges_agree(stored, expected, tolerance=1e-4)
+            assert {key: counts[key] for key in stored} == reference.token_counts(seen)
+            return
+        # In bfloat16 a few tokens go to other experts.
+        assert sorted(stored) == sorted(expected)
+        plain = [key for key in expected if ".experts." not in key]
+        pairs = [{key: each[key] for key in plain} for each in (stored, expected)]
+        reference.assert_ranges_agree(*pairs, tolerance=0.15)
+
+    @pytest.mark.parametrize("scheme", SCHEMES)
+    def test_transformers_loads_the_checkpoint(self, runs, scheme):
+        model, found = reference.load(runs.output(scheme) / "model", output_loading_info=True)
+        assert not found["missing_keys"]
+        inputs = {"input_ids": torch.tensor(text_rows([64], seed=2))}
+        exact = _logprobs(reference.load(runs.source), inputs)
+        assert _divergence(exact, _logprobs(model, inputs)) < SCHEMES[scheme]
+
+    @pytest.mark.parametrize("scheme", SCHEMES)
+    def test_vllm_serves_the_checkpoint_with_its_tower(self, runs, scheme):
+        if not MODERN[runs.family].processor:
+            pytest.skip("the family has no tower")
+        folder = runs.output(scheme) / "model"
+        assert image_divergence(folder, runs.source, runs.device) < 2 * SCHEMES[scheme]
+
+
+def image_divergence(folder, source, device, **arguments):
+    """Compares stock vLLM on the checkpoint with transformers on the source, after an image."""
+    from transformers import AutoProcessor
+    from vllm import SamplingParams
+
+    processor = AutoProcessor.from_pretrained(source)
+    parts = [{"type": "image"}, {"type": "text", "text": "What is in the picture?"}]
+    text = processor.apply_chat_template([{"role": "user", "content": parts}])
+    image = Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).convert("RGB")
+    inputs = processor(text=[text], images=[[image]], return_tensors="pt")
+    exact = _logprobs(reference.load(source), inputs)[-16:]
+
+    arguments |= {"limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}}
+    arguments |= {"max_model_len": 1024, "max_num_batched_tokens": 1024, "max_logprobs": -1}
+    with serving.serve(folder, device, skip_tokenizer_init=False, **arguments) as llm:
+        modules = serving.engine_models(llm)["model"].named_modules()
+        in_tower = [each for name, each in modules if re.search("vis|projector|connector", name)]
+        assert {p.dtype.itemsize for each in in_tower for p in each.parameters()} <= {2, 4}
+        settings = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+        prompt = {"prompt": text, "multi_modal_data": {"image": image}}
+        (output,) = llm.generate(prompt, settings, use_tqdm=False)
+    tables = output.prompt_logprobs[-15:]
+    served = torch.tensor([[table[token].logprob for token in sorted(table)] for table in tables])
+    return _divergence(exact[:-1], served)
+
+
+def _logprobs(model, inputs):
+    with torch.no_grad():
+        return model(**inputs).logits[0].float().log_softmax(-1)
+
+
+def _divergence(exact, found):
+    return float((exact.exp() * (exact - found)).sum(-1).mean())

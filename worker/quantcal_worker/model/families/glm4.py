@@ -1,0 +1,11 @@
+"""GLM-4.5 and its successors, which have Llama's attention and DeepSeek's experts."""
+
+from quantcal_worker.model.families.base import Family
+from quantcal_worker.model.families.llama import LLAMA_LAYER
+
+
+class Glm4Moe(Family):
+    architecture = "Glm4MoeForCausalLM"
+    shared_experts = {"shared_experts": "n_shared_experts"}
+    smoothing = LLAMA_LAYER
+    in_memory_renames = {}
