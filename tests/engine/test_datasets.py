@@ -43,7 +43,7 @@ def test_text_messages_and_ids_of_one_prompt_give_the_same_tokens(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
     job = check(load_spec(write_job(tmp_path, f"hf://{MODEL}", "rows.jsonl")))
-    assert [sample.tolist() for sample in job.samples] == [ids] * 3
+    assert [sample.ids.tolist() for sample in job.samples] == [ids] * 3
     assert len(job.plan.commit) == 40
 
 
@@ -59,4 +59,4 @@ def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_pat
     tokenizer.save_pretrained(model)
     (tmp_path / "rows.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}]}')
     (sample,) = check(load_spec(write_job(tmp_path, model, "rows.jsonl"))).samples
-    assert tokenizer.decode(sample) == "On January 01, 2025: Hi"
+    assert tokenizer.decode(sample.ids) == "On January 01, 2025: Hi"

@@ -42,8 +42,8 @@ def test_the_demo_ends_with_a_verified_checkpoint_whose_figures_are_true(tmp_pat
     chat = tokenizer.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
     prompt = tokenizer.encode(f"{chat}The capital of France is")
     checked = check(load_spec(tmp_path / "demo/job.yaml"))
-    held_out = [ids.tolist() for ids in checked.held_out]
-    calibrated = [ids.tolist() for ids in checked.samples]
+    held_out = [row.ids.tolist() for row in checked.held_out]
+    calibrated = [row.ids.tolist() for row in checked.samples]
     with serving.serve(output / "model", "cpu", dtype="float32", max_logprobs=-1) as llm:
         assert serving.loaded_scales(llm) == serving.written_scales(output / "model")
         logprobs = serving.next_token_logprobs(llm, [prompt])

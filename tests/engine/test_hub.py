@@ -21,7 +21,9 @@ def test_with_no_dataset_a_checkpoint_is_measured_on_the_built_in_texts(tmp_path
     assert held_out.origin == "built-in"
     assert 3000 < sum(map(len, held_out.samples)) < 4200
     assert (
-        AutoTokenizer.from_pretrained(MODEL).decode(held_out.samples[0]).startswith("The harbour")
+        AutoTokenizer.from_pretrained(MODEL)
+        .decode(held_out.samples[0].ids)
+        .startswith("The harbour")
     )
 
 

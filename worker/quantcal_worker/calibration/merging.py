@@ -14,7 +14,7 @@ from quantcal_worker.statistics.manifest import build_manifest
 from quantcal_worker.statistics.observation import Statistics, merge
 from quantcal_worker.statistics.ranges import checked_manifest
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.work import DamagedWorkError
+from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def merge_partials(job: JobContext) -> Statistics:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
 from quantcal_api.spec import DatasetFormat, Storage
+from quantcal_worker.dataset.image_folder import ImageFolder
 from quantcal_worker.storage import Folder
 
 _FORMATS: dict[str, DatasetFormat] = {
@@ -39,6 +40,8 @@ class DataFile:
     read_range: Callable[[int, int], bytes | memoryview]
     path: Path | None = None
     """The file's path, if the file is on this machine."""
+    image_folder: ImageFolder | None = None
+    """Where the rows' images are. A file has it once it has been chosen for a dataset."""
 
 
 class Tree(Protocol):
@@ -50,18 +53,21 @@ class Tree(Protocol):
     def files(self, folder: str, *, recursive: bool) -> dict[str, DataFile]:
         """Returns the folder's files by their paths inside it."""
 
+    def image_folder(self, folder: str, name: str) -> ImageFolder:
+        """Returns where the images are for the file `name` of the dataset in `folder`."""
+
 
 class StorageTree:
     """Finds files on a disk, a PersistentVolumeClaim or an object store, by their whole URIs."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._open = cache(lambda uri: Folder.open(uri or "/", storage))
 
     def file(self, path: str) -> DataFile | None:
         parent, _, name = path.rpartition("/")
         if parent.endswith(":/") or not name:  # The path names a bucket or a folder.
             return None
-        folder = Folder.open(parent or "/", self._storage)
+        folder = self._open(parent)
         if folder.path:
             local = folder.path / name
             return _file(folder, name, lambda: local.stat().st_size) if _is_file(local) else None
@@ -73,12 +79,16 @@ class StorageTree:
         return _file(folder, name, lambda: folder.files()[name].size) if found else None
 
     def files(self, folder: str, *, recursive: bool) -> dict[str, DataFile]:
-        inside = Folder.open(folder or "/", self._storage)
+        inside = self._open(folder)
         try:
             listed = inside.files(recursive=recursive)
         except FileNotFoundError:
             return {}
         return {name: _file(inside, name, partial(int, each.size)) for name, each in listed.items()}
+
+    def image_folder(self, folder: str, name: str) -> ImageFolder:
+        root = self._open(folder)
+        return ImageFolder(root.uri, name.rpartition("/")[0], root.stream, root.path)
 
 
 def _is_file(path: Path) -> bool:

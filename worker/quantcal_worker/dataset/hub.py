@@ -1,7 +1,8 @@
 """Lists and reads a dataset on the Hugging Face Hub, in ranges from one commit, with no cache."""
 
+import posixpath
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Self
 
@@ -10,6 +11,7 @@ from huggingface_hub.utils import parse_hf_uri
 
 from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.files import DataFile
+from quantcal_worker.dataset.image_folder import ImageFolder
 from quantcal_worker.model.hub.client import HubClient
 
 _FIRST_REQUEST, _LARGEST_REQUEST = 2**20, 16 * 2**20
@@ -21,6 +23,7 @@ class HubTree:
         about = self._hub.revision_info(revision)
         self._commit = about["sha"]
         self.configs: object = (about.get("cardData") or {}).get("configs")
+        self._listed = cache(partial(self.files, recursive=False))
 
     @classmethod
     def open(cls, uri: str) -> tuple[Self, str]:
@@ -46,6 +49,18 @@ class HubTree:
             self._hub.sizes(self._commit, folder, recursive=recursive), limits.FILES + 1
         )
         return {path.removeprefix(f"{folder}/"): self._file(path, size) for path, size in entries}
+
+    def image_folder(self, folder: str, name: str) -> ImageFolder:
+        """The images may be anywhere in the repository."""
+        return ImageFolder(
+            self._uri, posixpath.dirname(posixpath.join(folder, name)), self._find, None
+        )
+
+    def _find(self, path: str) -> Iterator[bytes]:
+        folder, _, name = path.rpartition("/")
+        if not (file := self._listed(folder).get(name)):
+            raise FileNotFoundError(path)
+        return file.stream()
 
     def _file(self, path: str, size: int) -> DataFile:
         stream, read = (

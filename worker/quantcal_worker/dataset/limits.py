@@ -8,6 +8,12 @@ ROW_SIZE = 64 * 2**20
 NESTING = 100
 MESSAGES = 100_000
 FILES = 100_000
+IMAGES = 64
+"""The most images in a row."""
+IMAGE_SIZE = 32 * 2**20
+"""The largest image file, in bytes. In Base64 it still fits a row."""
+IMAGE_PIXELS = 2**26
+"""The most pixels in an image, which is checked before it is decoded. They take 256 MiB."""
 BLANK_LINES = 2_000_000
 """The longest run of blank lines. A spreadsheet may write all of its million empty rows."""
 EXPANSION = {"gzip": 1000, "zstd": 10_000}
@@ -16,6 +22,7 @@ FREE_EXPANSION = 16 * 2**20
 """The number of bytes to which any compressed file may expand, however small it is."""
 
 ROW_TOO_LARGE = f"the row is larger than {ROW_SIZE >> 20} MiB: split it, or cut it short"
+IMAGE_TOO_LARGE = f"it is larger than {IMAGE_SIZE >> 20} MiB: scale it down"
 TOO_DEEP = f"the row is nested more than {NESTING} levels deep"
 
 

@@ -1,12 +1,15 @@
 """Converts a conversation in any usual spelling into the messages that chat templates take."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.cells import parse_cell
+from quantcal_worker.dataset.image_fields import IMAGE, is_image_part, listed
 
 Message = dict[str, Any]
+"""Its `content` is text, in which `IMAGE` marks the place of each of its `images`."""
 
 _ROLES = {
     "user": ("human", "prompter"),
@@ -153,14 +156,25 @@ def _message(turn: dict[str, Any]) -> Message:
     if content is None and not calls:
         raise KeyError("content")
 
-    message: Message = {"role": role, "content": text_of("" if content is None else content)}
+    message: Message = {"role": role} | _content("" if content is None else content, turn)
     if calls:
         message["tool_calls"] = [_call(call) for call in _objects(calls, "tool_calls")]
     # vLLM's server takes either name, and gives the template both.
     if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
         turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call")
+    read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call", "images")
     return message | {key: value for key, value in turn.items() if key not in read}
+
+
+def _content(content: object, turn: dict[str, Any]) -> Message:
+    parts = content if isinstance(content, list) else []
+    if images := list(filter(is_image_part, parts)):
+        runs = ((is_image, list(run)) for is_image, run in groupby(parts, is_image_part))
+        text = "".join(IMAGE * len(run) if is_image else text_of(run) for is_image, run in runs)
+        return {"content": text, "images": images}
+    if images := listed(turn.get("images"), "images"):  # Ollama keeps them beside the text.
+        return {"content": IMAGE * len(images) + text_of(content), "images": images}
+    return {"content": text_of(content)}
 
 
 def _part(part: object) -> str:
@@ -168,7 +182,9 @@ def _part(part: object) -> str:
         case str(text) | {"text": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"only text can be calibrated on, and a part is {kind[:40]!r}")
+            raise ValueError(
+                f"only text and images can be calibrated on, and a part is {kind[:40]!r}"
+            )
     raise ValueError("a part of the content has no `text`")
 
 

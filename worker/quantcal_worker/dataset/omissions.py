@@ -6,7 +6,9 @@ It is rendered once more with a mark in each part, and a part whose mark is miss
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
+from quantcal_worker.dataset.image_fields import IMAGE
 from quantcal_worker.dataset.messages import Message
 from quantcal_worker.dataset.row_formats import Chat
 
@@ -22,10 +24,14 @@ def left_out(chat: Chat, text: str, render: Callable[[Chat], str]) -> list[str]:
     last = len(chat.messages) - 1
     marked = [marks.add_to(each, is_last=n == last) for n, each in enumerate(chat.messages)]
     try:
-        printed = set(map(int, _MARK.findall(render(Chat(marked, chat.variables)))))
+        printed = set(map(int, _MARK.findall(render(replace(chat, messages=marked)))))
         lost = [part for number, part in enumerate(marks.parts) if number not in printed]
     except ValueError:  # The template parses or checks something that a mark has changed.
-        absent = (each for each in chat.messages if each["content"].strip() not in text)
+        absent = (
+            each
+            for each in chat.messages
+            if any(part.strip() not in text for part in each["content"].split(IMAGE))
+        )
         lost = [f"the text of {each['role']} messages" for each in absent]
     for name, part in _LISTS.items():
         if chat.variables.get(name) and not _changes(name, chat, text, render):
@@ -36,7 +42,7 @@ def left_out(chat: Chat, text: str, render: Callable[[Chat], str]) -> list[str]:
 def _changes(variable: str, chat: Chat, text: str, render: Callable[[Chat], str]) -> bool:
     others = {name: value for name, value in chat.variables.items() if name != variable}
     try:
-        return render(Chat(chat.messages, others)) != text
+        return render(replace(chat, variables=others)) != text
     except ValueError:
         return True
 

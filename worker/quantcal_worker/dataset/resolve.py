@@ -1,6 +1,7 @@
 """Finds the files that a dataset's URI names, in the order in which they are read."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from quantcal_api.spec import Dataset, Spec, Storage
 from quantcal_worker.dataset import limits
@@ -21,7 +22,8 @@ def find_files(dataset: Dataset, spec: Spec) -> list[DataFile]:
 def _named_files(dataset: Dataset, storage: Storage) -> list[DataFile]:
     tree, path = _open(dataset.uri, storage)
     if file := tree.file(path):
-        return [file]
+        folder, _, name = path.rpartition("/")
+        return [replace(file, image_folder=tree.image_folder(folder, name))]
 
     # A folder may well be named `data [old]`, so brackets are first taken as they are.
     for folder, pattern in dict.fromkeys([split_glob(path, "*?"), split_glob(path)]):
@@ -39,7 +41,7 @@ def _named_files(dataset: Dataset, storage: Storage) -> list[DataFile]:
             f"there is no dataset file at {dataset.uri}{_reason_for_no_files(files, pattern)}"
         )
     _check_no_copies(dataset.uri, names)
-    return [files[name] for name in names]
+    return [replace(files[name], image_folder=tree.image_folder(folder, name)) for name in names]
 
 
 def _open(uri: str, storage: Storage) -> tuple[Tree, str]:

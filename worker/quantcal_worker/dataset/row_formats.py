@@ -7,9 +7,10 @@ import math
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from quantcal_worker.dataset import image_fields
 from quantcal_worker.dataset.cells import parse_cell
 from quantcal_worker.dataset.messages import Message, read_messages, read_tools, text_of
 
@@ -21,6 +22,8 @@ class Chat:
     messages: list[Message]
     variables: dict[str, Any]
     """The chat template's other variables, such as `tools`."""
+    images: list[Any] = field(default_factory=list)
+    """The images as the row gives them, one for each mark in the messages."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,18 @@ def _pair(fields: Fields, request: str, answer: str) -> Content:
     return _chat(fields, _history(fields) + messages)
 
 
+def _exchanges(fields: Fields, name: str, _images: str) -> Content:
+    """Reads requests and answers about the same images, as The Cauldron has them."""
+    exchanges, messages = parse_cell(fields[name], name), []
+    for exchange in exchanges if isinstance(exchanges, list) else [exchanges]:
+        match exchange:
+            case {"user": str(request), "assistant": str(answer)}:
+                messages += [_message("user", request), _message("assistant", answer)]
+            case _:
+                raise ValueError(f"`{name}` must be a list of objects with `user` and `assistant`")
+    return _chat(fields, messages)
+
+
 def _turns(fields: Fields, role: str, name: str, *more: str) -> list[Message]:
     if isinstance(fields[name], dict):
         return read_messages([fields[name]], name)
@@ -116,6 +131,7 @@ _ROW_FORMATS: dict[tuple[str, ...], Callable[..., Content]] = {
     ("input", "output"): _pair,
     ("question", "answer"): _pair,
     ("question", "response"): _pair,
+    ("texts", "images"): _exchanges,
 }
 """Each format's reader, by the fields that mark it. The first format that a row fills is taken."""
 _SHARED_FIELDS = (
@@ -123,6 +139,7 @@ _SHARED_FIELDS = (
     *("apply_chat_template_kwargs", "chat_template_kwargs"),
 )
 _FORMAT_FIELDS = {name for names in _ROW_FORMATS for name in names} | {"context", "history"}
+_FORMAT_FIELDS -= set(image_fields.COLUMNS)  # They are read only for a model that takes images.
 
 
 def content_of(row: Fields, column: str | None) -> Content:
@@ -145,6 +162,18 @@ def content_of(row: Fields, column: str | None) -> Content:
         if any(fields[name] not in ("", []) for name in names):
             return _ROW_FORMATS[names](fields, *names)
     return ""
+
+
+def image_column(row: Fields) -> tuple[str, object] | None:
+    """Returns the name and the value of the row's column of images, if that is filled."""
+    for name, value in row.items():
+        if is_image_column(name) and value and value != "[]" and not _is_nan(value):
+            return name, value
+    return None
+
+
+def is_image_column(name: str) -> bool:
+    return normalize_name(name) in image_fields.COLUMNS
 
 
 def normalize_name(name: str) -> str:
@@ -259,4 +288,5 @@ def _chat(fields: Fields, messages: list[Message]) -> Chat:
         with suppress(ValueError):  # A field of this name may hold something else.
             if functions := read_tools(fields.get("functions"), "functions"):
                 variables["tools"] = [{"type": "function", "function": f} for f in functions]
-    return Chat(messages, variables)
+    images = [image for message in messages for image in message.pop("images", ())]
+    return Chat(messages, variables, images)

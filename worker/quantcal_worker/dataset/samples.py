@@ -1,4 +1,4 @@
-"""Reads a dataset's samples as token ids, and counts the bad rows that are skipped."""
+"""Reads a dataset's samples and counts the bad rows that are skipped."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,26 +11,31 @@ from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.readers import read_rows
 from quantcal_worker.dataset.readers.row import Row
 from quantcal_worker.dataset.resolve import find_files
-from quantcal_worker.dataset.row_formats import content_of
+from quantcal_worker.dataset.row_encoder import RowEncoder
+from quantcal_worker.dataset.sample import Sample, TokenIds
 from quantcal_worker.dataset.sampling import in_order
-from quantcal_worker.dataset.tokens import Checked, Encoder, TokenIds
+from quantcal_worker.dataset.tokens import Checked
 from quantcal_worker.model.source import SourceModel
 
 
-class Sample(NamedTuple):
-    ids: TokenIds
+class UsedRow(NamedTuple):
+    sample: Sample
     file: str
     warnings: Sequence[str]
 
 
 class Samples(NamedTuple):
-    rows: list[Sample]
+    rows: list[UsedRow]
     skipped: list[str]
     """The place and the fault of each bad row that was passed over."""
 
     @property
+    def encoded(self) -> list[Sample]:
+        return [row.sample for row in self.rows]
+
+    @property
     def ids(self) -> list[TokenIds]:
-        return [row.ids for row in self.rows]
+        return [row.sample.ids for row in self.rows]
 
     @property
     def files(self) -> Counter[str]:
@@ -66,11 +71,16 @@ def warn_of_few(found: int, dataset: Dataset) -> None:
 
 
 def samples_after(
-    used: int, spec: Spec, source: SourceModel, dataset: Dataset, max_length: int
+    used: int,
+    spec: Spec,
+    source: SourceModel,
+    dataset: Dataset,
+    max_length: int,
+    image_length: int | None = None,
 ) -> Samples:
     """Returns the samples that follow the first `used` good rows. There may be none."""
     skipped: list[str] = []
-    following = each_sample(used, spec, source, dataset, max_length, skipped)
+    following = each_sample(used, spec, source, dataset, max_length, skipped, image_length)
     return Samples(list(islice(following, dataset.samples)), skipped)
 
 
@@ -81,12 +91,22 @@ def each_sample(
     dataset: Dataset,
     max_length: int,
     skipped: list[str],
-) -> Iterator[Sample]:
-    """Yields all samples after the first `used`, and appends each bad row to `skipped`."""
-    encoder = Encoder(source, trust_remote_code=spec.model.trust_remote_code)
+    image_length: int | None = None,
+) -> Iterator[UsedRow]:
+    """Yields all samples after the first `used`, and appends each bad row to `skipped`.
+
+    A row with images is cut at `image_length` instead, if that is given.
+    """
+    encoder = RowEncoder(spec, source)
     expected = used + dataset.samples
     good, bad = 0, []
     for uri, place, checked in _checked_rows(spec, dataset, encoder, expected):
+        if isinstance(checked, Checked) and good >= used:
+            length = (image_length or max_length) if checked.images else max_length
+            try:
+                row = UsedRow(encoder.encode(place, checked, length), uri, checked.warnings)
+            except ValueError as error:  # Only the processor knows how many tokens an image takes.
+                checked = str(error)
         if isinstance(checked, str):
             bad.append(f"{place}: {checked}")
             if not dataset.skip_bad_rows:
@@ -101,25 +121,28 @@ def each_sample(
             continue
         good += 1
         if good > used:
-            yield Sample(encoder.encode(place, checked, max_length), uri, checked.warnings)
+            yield row
     if not good:
         problem = f"has only bad rows. The first is {bad[0]}" if bad else "has no rows"
         raise limits.refusal(f"{dataset.uri} {problem}")
 
 
 def _checked_rows(
-    spec: Spec, dataset: Dataset, encoder: Encoder, wanted: int
+    spec: Spec, dataset: Dataset, encoder: RowEncoder, wanted: int
 ) -> Iterator[tuple[str, str, Checked | str]]:
     """Yields each row's file, its place, and either its content or its fault."""
     files = find_files(dataset, spec)
+    folders = {file.uri: file.image_folder for file in files}
 
     def rows() -> Iterator[Row]:
         for file in files:
-            yield from read_rows(file, dataset)
+            yield from read_rows(file, dataset, with_images=encoder.takes_images)
 
     def check(row: Row) -> tuple[str, str, Checked | str]:
+        folder = folders[row.uri]
+        assert folder
         try:
-            return row.uri, row.place, encoder.check(content_of(row.parse(row.raw), dataset.column))
+            return row.uri, row.place, encoder.check(row.parse(row.raw), dataset.column, folder)
         except ValueError as error:
             return row.uri, row.place, str(error)
 

@@ -1,24 +1,21 @@
 """Turns a row into token ids. Rows of ids can be read without a tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.common import progress
-from quantcal_worker.common.digests import digest_of_bytes
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.limits import refusal
 from quantcal_worker.dataset.padding import Padding
 from quantcal_worker.dataset.row_formats import Chat, Content, Ids, Rendered
+from quantcal_worker.dataset.sample import Image, Sample, TokenIds
 from quantcal_worker.dataset.template import Template
 from quantcal_worker.model.source import SourceModel
-
-TokenIds = NDArray[np.int32]
 
 _SPARE_TOKENS = 512
 """Cutting a text changes its last few tokens, so the cut lies at least this far past those kept."""
@@ -27,10 +24,6 @@ _CHARACTERS_A_TOKEN = 6
 _FEWEST_TOKENS = 64
 """The smallest real vocabulary, not counting added tokens. Even a tokenizer of bytes has more."""
 _UNPADDED = "padding is dropped from rows that have no `attention_mask`"
-
-
-def token_digest(samples: Iterable[TokenIds]) -> str:
-    return digest_of_bytes(sample.tobytes() for sample in samples)
 
 
 @dataclass(frozen=True)
@@ -45,6 +38,7 @@ class Checked:
     content: TokenIds | Text
     warnings: Sequence[str]
     """Warnings that are shown only if the row is used."""
+    images: Sequence[Image] = ()
 
 
 class Encoder:
@@ -61,24 +55,34 @@ class Encoder:
             case Ids():
                 return self._check_ids(content)
             case Chat():
-                text, lost = self._template.apply(content)
-                warnings = [f"the model's chat template leaves out {part}" for part in lost]
-                return Checked(Text(_checked_text(text), templated=True), warnings)
+                return self._check_chat(content)
             case Rendered():
                 return self._check_text(content.text, is_rendered=True)
         return self._check_text(content, is_rendered=False)
 
-    def encode(self, place: str, checked: Checked, max_length: int) -> TokenIds:
+    def encode(self, place: str, checked: Checked, max_length: int) -> Sample:
+        if isinstance(checked.content, Text):
+            ids = self._tokenized(checked.content, max_length)
+        else:
+            ids = checked.content[:max_length].tolist()
+        self._accept(place, checked, ids)
+        return Sample(np.array(ids, dtype=np.int32))
+
+    def _accept(self, place: str, checked: Checked, ids: list[int]) -> None:
+        """Shows the warnings of a row that is used, and refuses tokens that the model lacks."""
         for warning in checked.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 progress.warn(f"{warning}. The first such row is {place}")
         if not isinstance(checked.content, Text):
-            return checked.content[:max_length].copy()
-        ids = self._tokenized(checked.content, max_length)
+            return
         if problem := self._vocabulary_problem(ids) if ids else "the row gives no tokens":
             raise refusal(f"{place}: the tokenizer does not suit the row or the model: {problem}")
-        return np.array(ids, dtype=np.int32)
+
+    def _check_chat(self, chat: Chat) -> Checked:
+        text, lost = self._template.apply(chat)
+        warnings = [f"the model's chat template leaves out {part}" for part in lost]
+        return Checked(Text(_checked_text(text), templated=True), warnings)
 
     def _check_ids(self, row: Ids) -> Checked:
         ids = row.tokens if row.is_masked else self._padding.strip_ids(row.tokens)

@@ -10,11 +10,11 @@ from safetensors import safe_open
 from quantcal_api.spec import Serving, Spec
 from quantcal_worker.engine.cpu_cache import cpu_cache
 from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
-from quantcal_worker.engine.image_arguments import TEXT_ONLY
+from quantcal_worker.engine.image_arguments import image_arguments
 from quantcal_worker.engine.user_arguments import READERS
 from quantcal_worker.model.config import CONFIG, ModelConfig
 from quantcal_worker.model.weight_files import weight_paths
-from quantcal_worker.plan.types import Device, Plan
+from quantcal_worker.plan.types import Device, ImageInputs, Plan
 
 Arguments = dict[str, Any]
 
@@ -58,6 +58,7 @@ class _Workload:
     sequences: int
     cached_tokens: int
     """The tokens that the KV cache must hold, over all sequences at once."""
+    images: ImageInputs | None = None
 
 
 def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -> Arguments:
@@ -76,14 +77,15 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
         # The next batch is scheduled while this one runs.
         sequences=2 * max(map(len, batches)),
         cached_tokens=max(map(sum, batches)),
+        images=engine.images,
     )
     return _arguments(config, workload)
 
 
-def to_predict(config: EngineConfig, longest: int) -> Arguments:
+def to_predict(config: EngineConfig, longest: int, images: ImageInputs | None = None) -> Arguments:
     """Returns the arguments under which each row is one forward pass."""
     room = max(longest + _SPARE_POSITIONS, _ROOM_FOR_AN_IMAGE if config.device == "cuda" else 0)
-    return _arguments(config, _Workload(longest, room, 1, longest))
+    return _arguments(config, _Workload(longest, room, 1, longest, images))
 
 
 def to_time(config: EngineConfig, serving: Serving) -> Arguments:
@@ -111,7 +113,7 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         "enable_expert_parallel": config.spec.parallelism.expert_parallel,
         "distributed_executor_backend": "ray" if config.spans_bundles else on_one_node,
         "worker_extension_cls": "quantcal_worker.engine.extension.Extension",
-        **TEXT_ONLY,
+        **image_arguments(workload.images, 2 * max(workload.batch_tokens, workload.longest)),
         "enforce_eager": True,
         "enable_prefix_caching": False,
         "enable_chunked_prefill": True,

@@ -8,8 +8,10 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.engine.arguments import Arguments
 from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.prompts import prompt_of
 from quantcal_worker.engine.replica import shut_down
 from quantcal_worker.metrics.speed import Request, TimedBatch
 from quantcal_worker.quantization.fake_quant import FakeQuantRules
@@ -38,21 +40,22 @@ class EvalEngine:
         """Applies the rules from now on, and returns the sites that the model does not have."""
         return list(self._call("round_inputs", rules.model_dump_json())[0])
 
-    def predict(self, ids: list[int], source: bytes | None = None) -> bytes:
-        """Returns the encoded predictions at each position of one row."""
+    def predict(self, row: Sample, source: bytes | None = None) -> bytes:
+        """Returns the encoded predictions of each text token of one row."""
         self._call("watch_outputs")
-        self._generate([ids], 1)
-        return bytes(self._call("read_predictions", ids, source)[0])
+        self._generate([prompt_of(self._llm, row)], 1)
+        return bytes(self._call("read_predictions", row.tagged.tolist(), source)[0])
 
-    def blocks(self, ids: list[int], source: bytes | None = None) -> bytes:
+    def blocks(self, row: Sample, source: bytes | None = None) -> bytes:
         """Returns each block's output on one row, or with `source` each block's error."""
-        self._call("watch_blocks", ids, source)
-        self._generate([ids], 1)
+        self._call("watch_blocks", row.tagged.tolist(), source)
+        self._generate([prompt_of(self._llm, row)], 1)
         return bytes(self._call("read_blocks")[0])
 
     def time(self, prompts: Sequence[list[int]], tokens: int) -> TimedBatch:
         start = time.perf_counter()
-        stats = [each.metrics for each in self._generate(prompts, tokens)]
+        requests = [{"prompt_token_ids": ids} for ids in prompts]
+        stats = [each.metrics for each in self._generate(requests, tokens)]
         return TimedBatch(
             time.perf_counter() - start,
             [
@@ -68,12 +71,11 @@ class EvalEngine:
     def close(self) -> None:
         shut_down(self._llm)
 
-    def _generate(self, prompts: Sequence[list[int]], tokens: int) -> Any:
+    def _generate(self, requests: Sequence[Any], tokens: int) -> Any:
         settings = SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
         with explained_run():
-            requests = [{"prompt_token_ids": ids} for ids in prompts]
             return self._llm.generate(requests, settings, use_tqdm=False)
 
     def _call(self, method: str, *arguments: object) -> list[Any]:

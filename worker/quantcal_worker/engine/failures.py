@@ -96,6 +96,8 @@ def explained_start(*, has_every_kernel: bool = True) -> Iterator[None]:
 def explained_run() -> Iterator[None]:
     try:
         yield
+    except StageError:
+        raise
     except Exception as error:
         _refuse_if_out_of_memory(_describe(error))
         _refuse_if_cuda_is_lacking(_describe(error))

@@ -7,8 +7,9 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from quantcal_worker.common.packing import spans
-from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.prompts import prompt_of
 from quantcal_worker.plan.types import EngineSettings, Unit
 from quantcal_worker.statistics.observation import Statistics
 
@@ -29,7 +30,7 @@ class Replica:
         self.llm.collective_rpc("attach_hooks", args=observed)
 
     def run(
-        self, unit: Unit, samples: Sequence[TokenIds]
+        self, unit: Unit, samples: Sequence[Sample]
     ) -> Generator[int, None, list[Statistics | bytes]]:
         """Yields the unit's tokens so far after each step, without waiting for the device.
 
@@ -42,8 +43,8 @@ class Replica:
         with explained_run():
             self.llm.collective_rpc("begin_unit", args=(unit.histograms, unit.moments))
             for batch in unit.batches:
-                for number, ids in islice(numbered, len(batch)):
-                    prompt = {"prompt_token_ids": ids.tolist()}
+                for number, sample in islice(numbered, len(batch)):
+                    prompt = prompt_of(self.llm, sample)
                     engine.add_request(f"{unit.index}-{number}", prompt, one_token)
                 # A step schedules what was added, and on a GPU returns before that has run.
                 for chunk in spans(sum(batch), self._batch_tokens):

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic.alias_generators import to_snake
-
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.redact import mask
+from quantcal_worker.common.spelling import spell
 
 _REFUSED = {
     "would hide tokens from calibration": """
@@ -53,7 +52,7 @@ _CREDENTIAL_NAME = re.compile(
 
 def check_user_arguments(arguments: dict[str, Any], field: str) -> dict[str, Any]:
     """Checks the arguments in the spec field `field`, and returns them as vLLM spells them."""
-    spelt = {_spell(name): value for name, value in arguments.items()}
+    spelt = {spell(name): value for name, value in arguments.items()}
     if problem := next(_problems(spelt, field), None):
         raise StageError(Cause.INVALID_SPEC, f"{field}: {problem}")
     return spelt
@@ -85,16 +84,12 @@ def _problems(arguments: dict[str, Any], field: str) -> Iterator[str]:
         yield "remove HPC_ATTN, which would show us keys before their norm and RoPE"
 
 
-def _spell(name: object) -> str:
-    return to_snake(str(name).lstrip("-")).replace("-", "_")
-
-
 def _entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields the settings at every depth, because vLLM passes nested ones to other libraries."""
     yield name, value
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _entries(_spell(key), inner)
+            yield from _entries(spell(key), inner)
     elif isinstance(value, list):
         for inner in value:
             yield from _entries(name, inner)

@@ -28,9 +28,14 @@ _LOG_OF_ZERO: Final = -1e4
 """The value is finite, because an infinity would make NaN of a product."""
 
 
+def scored_positions(tagged: Sequence[int], predictor: Predictor) -> list[int]:
+    """Returns the positions that predict a text token. An image's tokens are negative here."""
+    return [at for at, target in enumerate(tagged[LOOKAHEAD[predictor] :]) if target >= 0]
+
+
 @dataclass(frozen=True)
 class Predictions:
-    """Each tensor has a row for each position."""
+    """Each tensor has a row for each of the `scored_positions`."""
 
     tokens: torch.Tensor
     """The source's likeliest tokens, and then SAMPLED others, drawn by their probability."""

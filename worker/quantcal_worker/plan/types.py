@@ -8,14 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import PlanSummary
 from quantcal_api.spec import Spec
 from quantcal_worker.common.digests import digest
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.model.hashes import Hashes
 from quantcal_worker.model.signature import Signature
 
@@ -30,13 +29,13 @@ class RowDigests(ApiModel):
     digests: list[str]
 
     @classmethod
-    def of(cls, rows: Iterable[NDArray[np.int32]], length: int) -> Self:
-        return cls(length=length, digests=sorted({row_digest(ids, length) for ids in rows}))
+    def of(cls, rows: Iterable[Sample], length: int) -> Self:
+        return cls(length=length, digests=sorted({row_digest(row, length) for row in rows}))
 
 
-def row_digest(ids: NDArray[np.int32], length: int) -> str:
+def row_digest(row: Sample, length: int) -> str:
     """Returns a short digest, since a false match costs the gate only one row."""
-    return hashlib.sha256(ids[:length].tobytes()).hexdigest()[:8]
+    return hashlib.sha256(row.key(length)).hexdigest()[:8]
 
 
 class Unit(ApiModel):
@@ -59,6 +58,14 @@ class Unit(ApiModel):
         return sum(self.lengths)
 
 
+class ImageInputs(ApiModel):
+    """What an engine needs to know of rows that have images."""
+
+    most_in_a_row: int
+    processor: str
+    """A digest of the processor's settings, which decide the pixels that the tower sees."""
+
+
 class EngineSettings(ApiModel):
     """Every setting of the engine that can change a statistic."""
 
@@ -73,6 +80,7 @@ class EngineSettings(ApiModel):
     observe_channels: bool = False
     mtp: bool = False
     args: dict[str, Any]
+    images: ImageInputs | None = Field(default=None, exclude_if=lambda images: images is None)
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ class Baseline(ApiModel):
     lengths: list[int]
     tokens: str
     """A digest of the rows."""
+    images: ImageInputs | None = Field(default=None, exclude_if=lambda images: images is None)
 
 
 class VerificationPlan(ApiModel):

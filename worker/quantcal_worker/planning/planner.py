@@ -9,7 +9,7 @@ from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.versions import version
-from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.engine import environment, preflight
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import resolve_device
@@ -26,6 +26,7 @@ from quantcal_worker.plan.types import (
 )
 from quantcal_worker.planning import legacy_outputs, memory
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
+from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.model_checks import check_model
 from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.rows import Rows, choose_rows
@@ -61,11 +62,11 @@ class PlannedJob(JobContext):
         return self.planned_layout
 
     @property
-    def samples(self) -> list[TokenIds]:
-        return self.rows.calibration.ids if self.rows.calibration else []
+    def samples(self) -> list[Sample]:
+        return self.rows.calibration.encoded if self.rows.calibration else []
 
     @property
-    def held_out(self) -> list[TokenIds]:
+    def held_out(self) -> list[Sample]:
         return self.rows.held_out.samples if self.rows.held_out else []
 
     @property
@@ -102,6 +103,8 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
     verification = plan_verification(spec, layout, device, rows.held_out)
     samples = rows.calibration
     engine = _engine_settings(spec, source, layout, collected, device) if samples else None
+    if engine and samples:
+        engine = engine.replace(images=plan_images(spec, source, samples.encoded))
     if reuse and layout:
         reuse.check_covers(layout.plan)
     plan = Plan(
@@ -111,8 +114,8 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
         model_bytes=source.size_bytes,
         side_files=side_files,
         engine_settings=engine,
-        units=plan_units(spec, engine, samples.ids) if engine and samples else [],
-        tokens=token_digest(samples.ids) if samples else "",
+        units=plan_units(spec, engine, samples.encoded) if engine and samples else [],
+        tokens=token_digest(samples.encoded) if samples else "",
         row_digests=rows.digests,
         skipped_rows=len(samples.skipped) if samples else 0,
         needed_sites=layout.plan.needed_sites if layout else [],

@@ -5,7 +5,7 @@ leaves, then the built-in text, and only then rows from calibration, since that 
 statistics.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from quantcal_api.spec import Dataset, Spec
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.limits import refusal
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.dataset.samples import (
     Samples,
     each_sample,
@@ -23,7 +24,6 @@ from quantcal_worker.dataset.samples import (
     warn_of_few,
     warn_of_skipped,
 )
-from quantcal_worker.dataset.tokens import TokenIds
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import RowDigests, RowOrigin, row_digest
 from quantcal_worker.planning.defaults import DEFAULT_MAX_LENGTH, resolve_max_length
@@ -47,7 +47,7 @@ _MOST_PASSED_OVER = 10_000
 @dataclass(frozen=True)
 class HeldOutRows:
     origin: RowOrigin
-    samples: list[TokenIds]
+    samples: list[Sample]
     shared_starts: list[int]
     notes: list[str]
 
@@ -78,14 +78,14 @@ def choose_rows(
     if spec.verifies:
         chooser = _HeldOutChooser(spec, source, recorded)
         if samples:
-            chooser.exclude(samples.ids)
+            chooser.exclude(samples.encoded)
         elif not recorded:
             chooser.exclude_earlier(earlier)
         if spec.verification.dataset.uri:
             held_out = chooser.from_own_dataset()
         else:
             samples, held_out = chooser.from_spare_rows(samples)
-    digests = RowDigests.of(samples.ids, min(length, _DIGEST_TOKENS)) if samples else None
+    digests = RowDigests.of(samples.encoded, min(length, _DIGEST_TOKENS)) if samples else None
     return Rows(samples, held_out, digests)
 
 
@@ -99,6 +99,10 @@ class _HeldOutChooser:
         )
         cut = (spec.dataset and spec.dataset.max_length) or DEFAULT_MAX_LENGTH
         self._compared = min(self._length, cut)
+        self._image_length = self._asked.max_length or max(
+            self._length, min(cut, source.config.max_length or cut)
+        )
+        """Where a row with images is cut. One picture may take all of the default length."""
         self._calibrated: set[bytes] = set()
         self._starts = SharedStarts()
         self._used = 0
@@ -109,9 +113,11 @@ class _HeldOutChooser:
         self._most_passed_over = _MOST_PASSED_OVER + len(self._recorded)
         self._notes: list[str] = []
 
-    def exclude(self, calibrated: Sequence[TokenIds]) -> None:
+    def exclude(self, calibrated: Sequence[Sample]) -> None:
         self._calibrated = set(map(self._key, calibrated))
-        self._starts = SharedStarts(ids[: self._compared] for ids in calibrated)
+        self._starts = SharedStarts(
+            row.tagged[: self._compared + row.image_tokens] for row in calibrated
+        )
         self._used = len(calibrated)
 
     def exclude_earlier(self, count: int) -> None:
@@ -122,7 +128,10 @@ class _HeldOutChooser:
             samples=count or dataset.samples,
             skip_bad_rows=dataset.skip_bad_rows or self._asked.skip_bad_rows,
         )
-        self.exclude(samples_after(0, self._spec, self._source, first, self._compared).ids)
+        whole = resolve_max_length(self._source.config, dataset.max_length)
+        self.exclude(
+            samples_after(0, self._spec, self._source, first, self._compared, whole).encoded
+        )
         self._notes.append(
             f"calibration.from is taken to have used only the first {self._used} samples"
         )
@@ -131,20 +140,20 @@ class _HeldOutChooser:
         """Reads verification.dataset, and passes over the rows that calibration uses too."""
         dataset = Dataset(**dict(self._asked))
         skipped: list[str] = []
-        found = each_sample(0, self._spec, self._source, dataset, self._read_length, skipped)
-        rows: list[TokenIds] = []
+        found = self._each_sample(0, dataset, skipped)
+        rows: list[Sample] = []
         shared = 0
-        for ids, *_ in islice(found, dataset.samples + self._used + self._most_passed_over):
-            if self._is_calibrated(ids):
+        for row in islice(found, dataset.samples + self._used + self._most_passed_over):
+            if self._is_calibrated(row):
                 shared += 1
                 continue
-            rows.append(ids[: self._length])
+            rows.append(self._cut(row))
             if len(rows) == dataset.samples:
                 break
         warn_of_skipped(skipped, dataset.uri)
         warn_of_few(len(rows) + shared, dataset)
-        rows = [ids for ids in rows if len(ids) >= _MIN_ROW_TOKENS]
-        if (shared or rows) and not self._starts.judged(rows):
+        rows = list(filter(_is_long_enough, rows))
+        if (shared or rows) and not self._judged(rows):
             raise refusal(
                 f"{dataset.uri} has no row to verify on that calibration does not use too: set "
                 "verification.dataset.uri to other rows, lower dataset.samples, or raise "
@@ -162,7 +171,7 @@ class _HeldOutChooser:
     def from_spare_rows(self, samples: Samples | None) -> tuple[Samples | None, HeldOutRows]:
         """Finds rows for a job that names none, and returns the samples that calibration keeps."""
         unused = self._unused(self._spec.dataset) if self._spec.dataset else []
-        if self._starts.judged(unused) >= _MIN_TOKENS:
+        if self._judged(unused) >= _MIN_TOKENS:
             if len(unused) < self._asked.samples:
                 self._notes.append(
                     f"calibration leaves only {len(unused)} of the {self._asked.samples} rows "
@@ -172,10 +181,10 @@ class _HeldOutChooser:
 
         shortfall = (
             f"verification needs {_MIN_TOKENS:,} tokens that calibration does not use, and the "
-            f"job has {self._starts.judged(unused):,}"
+            f"job has {self._judged(unused):,}"
         )
         built_in, why_not = self._built_in()
-        if self._starts.judged(unused + built_in) >= _MIN_TOKENS:
+        if self._judged(unused + built_in) >= _MIN_TOKENS:
             self._notes.append(
                 f"{shortfall}, so it adds built-in, model-written text: set "
                 "verification.dataset.uri to measure the checkpoint on your own rows alone"
@@ -196,23 +205,20 @@ class _HeldOutChooser:
             "dataset, or set verification.dataset.uri"
         )
 
-    def _unused(self, dataset: Dataset) -> list[TokenIds]:
+    def _unused(self, dataset: Dataset) -> list[Sample]:
         """Returns distinct rows that calibration leaves, more than `samples` if they are short."""
         asked = self._asked
         more = dataset.replace(
             samples=asked.samples, skip_bad_rows=dataset.skip_bad_rows or asked.skip_bad_rows
         )
         skipped: list[str] = []
-        found = each_sample(self._used, self._spec, self._source, more, self._read_length, skipped)
-        rows: dict[bytes, TokenIds] = {}
+        found = self._each_sample(self._used, more, skipped)
+        rows: dict[bytes, Sample] = {}
         try:
-            for ids, *_ in islice(found, asked.samples + self._most_passed_over):
-                if len(ids) >= _MIN_ROW_TOKENS and not self._is_calibrated(ids):
-                    rows[ids[: self._length].tobytes()] = ids[: self._length]
-                    if (
-                        len(rows) >= asked.samples
-                        and self._starts.judged([*rows.values()]) >= _MIN_TOKENS
-                    ):
+            for row in islice(found, asked.samples + self._most_passed_over):
+                if _is_long_enough(row) and not self._is_calibrated(row):
+                    rows[row.key(self._length)] = self._cut(row)
+                    if len(rows) >= asked.samples and self._judged([*rows.values()]) >= _MIN_TOKENS:
                         break
         except StageError as error:
             if error.cause is not Cause.INVALID_DATASET:
@@ -224,55 +230,72 @@ class _HeldOutChooser:
         warn_of_skipped(skipped, "verification's rows in " + dataset.uri)
         return list(rows.values())
 
-    def _built_in(self) -> tuple[list[TokenIds], str]:
+    def _built_in(self) -> tuple[list[Sample], str]:
         """Returns the built-in text in rows, and the reason to give if they are too few."""
         if not self._source.has_tokenizer:
             return [], "the model has no tokenizer"
         # Its chats are bad rows to a model with no chat template.
         dataset = Dataset(uri=str(_BUILT_IN), skip_bad_rows=True)
         try:
-            texts = samples_after(0, self._spec, self._source, dataset, _DIGEST_TOKENS).ids
+            texts = samples_after(0, self._spec, self._source, dataset, _DIGEST_TOKENS).encoded
         except StageError as error:
             if error.cause not in (Cause.INVALID_MODEL, Cause.INVALID_DATASET):
                 raise
             return [], str(error)  # Rows of token ids need no tokenizer that works.
-        rows: list[TokenIds] = []
-        for ids in texts:
-            if self._starts.judged(rows) < _MOST_BUILT_IN and not self._is_calibrated(ids):
-                parts = (ids[at : at + self._length] for at in range(0, len(ids), self._length))
-                rows += [part for part in parts if len(part) >= _MIN_ROW_TOKENS]
+        rows: list[Sample] = []
+        for text in texts:
+            if self._judged(rows) < _MOST_BUILT_IN and not self._is_calibrated(text):
+                starts = range(0, len(text), self._length)
+                parts = (Sample(text.ids[at : at + self._length]) for at in starts)
+                rows += filter(_is_long_enough, parts)
         return rows, "calibration uses it too"
 
     def _hold_back(
-        self, samples: Samples, unused: list[TokenIds]
-    ) -> tuple[Samples, list[TokenIds]] | None:
+        self, samples: Samples, unused: list[Sample]
+    ) -> tuple[Samples, list[Sample]] | None:
         """Takes calibration's last rows, as long as it keeps a third of its tokens.
 
         What it keeps is the start of the dataset, as a later job with calibration.from expects.
         """
-        every = samples.ids
+        every = samples.encoded
         first_place: dict[bytes, int] = {}
-        for place, ids in enumerate(every):
-            first_place.setdefault(self._key(ids), place)
+        for place, row in enumerate(every):
+            first_place.setdefault(self._key(row), place)
         total = kept = sum(map(len, every))
         rows = list(unused)
         for place in reversed(range(len(every))):
-            ids = every[place]
-            kept -= len(ids)
+            row = every[place]
+            kept -= len(row)
             if 3 * kept < total:
                 break
-            if len(ids) >= _MIN_ROW_TOKENS and first_place[self._key(ids)] == place:
-                rows.insert(0, ids[: self._length])
-                if self._starts.judged(rows) >= _MIN_TOKENS:
+            if _is_long_enough(row) and first_place[self._key(row)] == place:
+                rows.insert(0, self._cut(row))
+                if self._judged(rows) >= _MIN_TOKENS:
                     return samples._replace(rows=samples.rows[:place]), rows
         return None
 
-    def _chosen(self, origin: RowOrigin, rows: list[TokenIds]) -> HeldOutRows:
-        return HeldOutRows(origin, rows, self._starts.of(rows), self._notes)
+    def _chosen(self, origin: RowOrigin, rows: list[Sample]) -> HeldOutRows:
+        return HeldOutRows(origin, rows, self._starts.of([row.tagged for row in rows]), self._notes)
 
-    def _is_calibrated(self, ids: TokenIds) -> bool:
-        is_recorded = row_digest(ids, self._recorded_length) in self._recorded
-        return is_recorded or self._key(ids) in self._calibrated
+    def _each_sample(self, used: int, dataset: Dataset, skipped: list[str]) -> Iterator[Sample]:
+        found = each_sample(
+            used, self._spec, self._source, dataset, self._read_length, skipped, self._image_length
+        )
+        return (row.sample for row in found)
 
-    def _key(self, ids: TokenIds) -> bytes:
-        return ids[: self._compared].tobytes()
+    def _cut(self, row: Sample) -> Sample:
+        return row.cut(min(self._length + row.image_tokens, self._image_length))
+
+    def _judged(self, rows: Sequence[Sample]) -> int:
+        return self._starts.judged([row.tagged for row in rows])
+
+    def _is_calibrated(self, row: Sample) -> bool:
+        is_recorded = row_digest(row, self._recorded_length) in self._recorded
+        return is_recorded or self._key(row) in self._calibrated
+
+    def _key(self, row: Sample) -> bytes:
+        return row.key(self._compared)
+
+
+def _is_long_enough(row: Sample) -> bool:
+    return len(row) - row.image_tokens >= _MIN_ROW_TOKENS

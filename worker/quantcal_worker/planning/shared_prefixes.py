@@ -2,6 +2,8 @@
 
 A shared start is no evidence: its repeats give the same predictions, and calibration may have seen
 it. Nor is a model ever asked to write it. Granite cannot even predict its own template's header.
+
+The rows are `Sample.tagged`, so those about different pictures part at the picture's first token.
 """
 
 from bisect import bisect_left, bisect_right
@@ -10,7 +12,7 @@ from typing import Final
 
 import numpy as np
 
-from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.dataset.sample import TokenIds
 
 _SHORTEST: Final = 16
 """Rows of ordinary text may share a few tokens by chance."""
@@ -27,8 +29,9 @@ class SharedStarts:
         return [length if length >= _SHORTEST else 0 for length in lengths]
 
     def judged(self, rows: Sequence[TokenIds]) -> int:
-        """Counts the tokens that the gate judges. A row's first token is never predicted."""
-        return sum(len(row) - max(n, 1) for row, n in zip(rows, self.of(rows), strict=True))
+        """Counts the text tokens that the gate judges. A row's first token is never predicted."""
+        starts = zip(rows, self.of(rows), strict=True)
+        return sum(int(np.count_nonzero(row[max(n, 1) :] >= 0)) for row, n in starts)
 
 
 def _sorted(rows: Iterable[TokenIds]) -> list[bytes]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from quantcal_api.spec import Spec
 from quantcal_worker.common import progress
 from quantcal_worker.common.packing import pack
-from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.plan.types import EngineSettings, Unit
 
 BATCHES_PER_UNIT = 4
@@ -20,7 +20,7 @@ MOMENT_UNITS = 16
 """The most units that keep those products. Each stores about 0.1% of a dense model's size."""
 
 
-def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[TokenIds]) -> list[Unit]:
+def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[Sample]) -> list[Unit]:
     search = spec.calibration.kv_cache.search
     searched = (search.samples or len(samples)) if search else 0
     units = cut_into_units(list(map(len, samples)), engine.max_batched_tokens, searched)

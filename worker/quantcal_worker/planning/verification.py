@@ -5,11 +5,12 @@ from quantcal_api.spec import Spec
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.versions import version
-from quantcal_worker.dataset.tokens import token_digest
+from quantcal_worker.dataset.sample import token_digest
 from quantcal_worker.engine.preflight import checked_arguments
 from quantcal_worker.model.tensor_parallel import split_problem
 from quantcal_worker.plan.types import Baseline, Device, VerificationPlan
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype, resolve_max_length
+from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.rows import HeldOutRows
 from quantcal_worker.quantization.layout import Layout
 
@@ -40,11 +41,18 @@ def plan_verification(
         rows=rows.origin,
         lengths=[len(sample) for sample in rows.samples],
         tokens=token_digest(rows.samples),
+        images=plan_images(spec, source, rows.samples),
     )
     notes, starts = list(rows.notes), rows.shared_starts
-    if any(starts):
+    if of_images := sum(sample.image_tokens for sample in rows.samples):
         notes.append(
-            f"{sum(starts):,} of the gate's {sum(baseline.lengths):,} tokens are not judged, since "
+            f"{of_images:,} of the gate's {sum(baseline.lengths):,} tokens stand for images, and "
+            "only the text is judged"
+        )
+    pairs = zip(rows.samples, starts, strict=True)
+    if shared := sum(int((sample.tagged[:start] >= 0).sum()) for sample, start in pairs):
+        notes.append(
+            f"{shared:,} of the gate's {sum(baseline.lengths):,} tokens are not judged, since "
             "other rows start with them too, as with a system prompt"
         )
     if layout.plan.quantizes(source.config.draft_prefixes()) and not baseline.draft:

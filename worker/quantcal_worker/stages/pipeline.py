@@ -17,7 +17,7 @@ from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
-from quantcal_worker.workspace.work import DamagedWorkError
+from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def run(spec: Spec, ray_address: str | None = None) -> None:

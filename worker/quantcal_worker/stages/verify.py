@@ -13,7 +13,7 @@ from quantcal_worker.verification.ignore_advice import suggest_ignore
 from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result_cache import ResultCache
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.work import DamagedWorkError
+from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 class RejectedError(StageError):

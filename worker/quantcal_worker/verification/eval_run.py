@@ -31,7 +31,8 @@ class EngineMode:
 
 
 def _one_row_a_pass(config: EngineConfig, run: "EvalRun") -> Arguments:
-    return arguments.to_predict(config, max(run.planned.baseline.lengths))
+    baseline = run.planned.baseline
+    return arguments.to_predict(config, max(baseline.lengths), baseline.images)
 
 
 PREDICTING: Final = EngineMode("Loading", _one_row_a_pass, has_probes=True)

@@ -20,7 +20,7 @@ from quantcal_worker.verification.evaluations import evaluations_of
 from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result import VerificationResult, gather_results
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.work import DamagedWorkError
+from quantcal_worker.workspace.damage import DamagedWorkError
 
 _CHANGED: Final = "the checkpoint changed while it was being verified"
 _MISSING_SCALE: Final = re.compile(

@@ -12,7 +12,7 @@ from quantcal_worker.quantization.formats.base import Document
 from quantcal_worker.storage import Folder, atomic_files
 from quantcal_worker.storage.backend import parallel_map
 from quantcal_worker.storage.mounts import checkpoint_copy
-from quantcal_worker.workspace.work import DamagedWorkError
+from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def copy_checkpoint(

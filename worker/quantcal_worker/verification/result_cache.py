@@ -10,10 +10,11 @@ from pydantic import RootModel
 
 from quantcal_api.base import ApiModel
 from quantcal_worker.common.digests import digest
-from quantcal_worker.dataset.tokens import TokenIds, token_digest
+from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.plan.types import Baseline
 from quantcal_worker.storage import Folder
 from quantcal_worker.workspace.context import JobContext
+from quantcal_worker.workspace.image_store import IMAGES, ImageStore
 from quantcal_worker.workspace.work import whole_tensor_files
 
 _Model = TypeVar("_Model", bound=ApiModel)
@@ -37,15 +38,24 @@ class ResultCache:
         folder = job.work.folder / "verification" / digest(planned.baseline)[:32]
         return cls(folder, planned.baseline, digest(hashes, planned)[:32])
 
-    def write_rows(self, rows: Sequence[TokenIds]) -> None:
-        self.folder.write(_ROWS, json.dumps([row.tolist() for row in rows]).encode())
+    def write_rows(self, rows: Sequence[Sample]) -> None:
+        self._images.write("rows", rows)
+        self.folder.write(_ROWS, json.dumps([row.ids.tolist() for row in rows]).encode())
 
-    def rows(self) -> list[list[int]]:
+    def rows(self) -> list[Sample]:
         """Returns the held-out rows, or none if a job has succeeded or their file is damaged."""
         stored = self.folder.read_model(_ROWS, RootModel[list[list[int]]])
-        rows = stored.root if stored else []
-        is_whole = token_digest([np.array(row, np.int32) for row in rows]) == self.baseline.tokens
-        return rows if is_whole else []
+        ids = [np.array(row, np.int32) for row in (stored.root if stored else [])]
+        rows = list(map(Sample, ids))
+        if self.baseline.images:
+            rows = self._images.read("rows", ids) or []
+            if not self._images.has_images_of(rows):
+                return []
+        return rows if token_digest(rows) == self.baseline.tokens else []
+
+    @property
+    def _images(self) -> ImageStore:
+        return ImageStore(self.folder / IMAGES)
 
     def has_tensor_files(self, names: Iterable[str]) -> bool:
         files = set(names)

@@ -1,4 +1,4 @@
-"""Deletes the prompts and the partial results from work/, and keeps the measurements.
+"""Deletes the prompts, their images and the partial results from work/, and keeps the measurements.
 
 Several jobs may share work/. Until a job ends, each directory that it writes has a reference to the
 job's fingerprint, and only work with no reference is deleted.
@@ -16,7 +16,7 @@ from quantcal_worker.storage.backend import parallel_map
 
 _REFERENCES: Final = "pins"
 _DELETABLE: Final = re.compile(
-    r"([0-9a-f]{64})/((units|partials)/.+|verification/\w+/(rows\.json|.+\.safetensors))"
+    r"([0-9a-f]{64})/((units|partials)/.+|verification/\w+/(rows\.json|images/.+|.+\.safetensors))"
 )
 """The source's predictions are deleted too, because they reveal the held-out rows."""
 

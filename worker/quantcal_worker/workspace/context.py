@@ -11,7 +11,8 @@ from quantcal_worker.model.hashes import Stamp, hash_files
 from quantcal_worker.model.identity import code_files, identity_in_format_1, model_identity
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import Plan
-from quantcal_worker.workspace.work import DamagedWorkError, WorkDir
+from quantcal_worker.workspace.damage import DamagedWorkError
+from quantcal_worker.workspace.work import WorkDir
 from quantcal_worker.workspace.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -11,9 +11,7 @@ from itertools import accumulate, islice
 import numpy as np
 import safetensors.numpy
 
-from quantcal_api.outcome import Cause
-from quantcal_worker.common.errors import StageError
-from quantcal_worker.dataset.tokens import TokenIds
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.plan.types import Plan, Unit
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.statistics import codec
@@ -21,11 +19,12 @@ from quantcal_worker.statistics.observation import Statistics
 from quantcal_worker.storage import Folder
 from quantcal_worker.storage.backend import parallel_map
 from quantcal_worker.storage.safetensors import read_header
+from quantcal_worker.workspace.damage import missing_input
+from quantcal_worker.workspace.image_store import IMAGES, ImageStore
 from quantcal_worker.workspace.usage import Usage
 
-
-class DamagedWorkError(StageError):
-    """Stored work is damaged, and an earlier stage will make it again when it next runs."""
+_HAS_IMAGES = {"has_images": np.ones(1, np.uint8)}
+"""A unit's file holds this, so that lost images are never taken for none."""
 
 
 @dataclass(frozen=True)
@@ -51,23 +50,32 @@ class WorkDir:
     def read_quantization_plan(self, recipe: str) -> QuantizationPlan | None:
         return self.folder.read_model(f"quantization-{recipe}.json", QuantizationPlan)
 
-    def write_samples(self, plan: Plan, samples: Sequence[TokenIds]) -> None:
+    def write_samples(self, plan: Plan, samples: Sequence[Sample]) -> None:
         remaining, files = iter(samples), {}
         for unit in plan.units:
-            ids = np.concatenate(list(islice(remaining, len(unit.lengths))))
-            files[_file(unit)] = safetensors.numpy.save({"ids": ids})
+            own = list(islice(remaining, len(unit.lengths)))
+            self._images.write(str(unit.index), own)
+            ids = np.concatenate([sample.ids for sample in own])
+            marks = _HAS_IMAGES if any(sample.spans for sample in own) else {}
+            files[_file(unit)] = safetensors.numpy.save({"ids": ids} | marks)
         parallel_map((self.folder / "units").write, files, files.values())
 
-    def read_samples(self, unit: Unit) -> list[TokenIds]:
+    def read_samples(self, unit: Unit) -> list[Sample]:
         folder = self.folder / "units"
         try:
-            ids = safetensors.numpy.load(folder.read(_file(unit)))["ids"]
+            stored = safetensors.numpy.load(folder.read(_file(unit)))
         except (FileNotFoundError, safetensors.SafetensorError) as error:
-            raise DamagedWorkError(
-                Cause.STAGE_OUT_OF_ORDER,
-                f"{folder.uri}/{_file(unit)} is missing or damaged: run `quantcal prepare`",
-            ) from error
-        return np.split(ids, list(accumulate(unit.lengths[:-1])))
+            raise missing_input(f"{folder.uri}/{_file(unit)}") from error
+        rows = np.split(stored["ids"], list(accumulate(unit.lengths[:-1])))
+        if stored.keys().isdisjoint(_HAS_IMAGES):
+            return list(map(Sample, rows))
+        if not (samples := self._images.read(str(unit.index), rows)):
+            raise missing_input(f"{self._images.folder.uri}/{unit.index}.json")
+        return samples
+
+    @property
+    def _images(self) -> ImageStore:
+        return ImageStore(self.folder / "units" / IMAGES)
 
     def make_partials_folder(self) -> None:
         """Makes the folder on a volume, as this process's user.

@@ -29,7 +29,7 @@ def put(path, rows=ROWS):
 
 
 def samples_of(path):
-    return [sample.tolist() for sample in check(load_spec(path)).samples]
+    return [sample.ids.tolist() for sample in check(load_spec(path)).samples]
 
 
 @pytest.mark.parametrize(

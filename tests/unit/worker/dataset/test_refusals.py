@@ -134,7 +134,10 @@ def nested(depth):
         ({"apply_chat_template_kwargs": {"tokenize": True}}, "may not set `tokenize`"),
         ({"apply_chat_template_kwargs": {"bos_token": ""}}, "may not set `bos_token`"),
         ({"messages": [{"role": "Ann", "content": "a"}]}, "the role 'Ann' is not user"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "a part is 'image'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "the model takes no images",
+        ),
         ({"messages": [*HI, {"role": "gpt", "content": None}]}, "message 2 has no content"),
         ({"messages": [{"role": "user", "content": "<s><user>Hi"}]}, "a chat template already"),
         ({"tools": [{"a": nested(100)}]}, "nested more than 100 levels"),

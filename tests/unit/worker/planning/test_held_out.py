@@ -41,7 +41,9 @@ def job(tmp_path, model):
 def chosen(path):
     """Where the gate's rows come from, calibration's rows, the gate's rows, and the notes."""
     job = check(load_spec(path))
-    calibrated, judged = ([row.tolist() for row in rows] for rows in (job.samples, job.held_out))
+    calibrated, judged = (
+        [row.ids.tolist() for row in rows] for rows in (job.samples, job.held_out)
+    )
     return job.plan.verification.baseline.rows, calibrated, judged, job.plan.verification.notes
 
 
@@ -169,7 +171,9 @@ def test_recorded_rows_are_known_in_any_order_and_at_any_cut(job, asked, first, 
 
     judged = rows.choose_rows(spec, source, 10, earlier.digests).held_out.samples
 
-    assert [ids.tolist() for ids in judged] == [r[:second] for r in ROWS if r[:first] not in drawn]
+    assert [row.ids.tolist() for row in judged] == [
+        r[:second] for r in ROWS if r[:first] not in drawn
+    ]
 
 
 def test_a_bad_row_that_only_verification_takes_says_so(job):
@@ -184,7 +188,7 @@ def test_an_earlier_job_s_rows_are_known_without_its_dataset(job):
     drawn = chosen(first)[1]
     prepare_and_merge(first)
     spec = load_spec(job(ROWS, 10, {"uri": "rows.jsonl", "samples": 90}, **EARLIER))
-    judged = [row.tolist() for row in check(spec.replace(dataset=None)).held_out]
+    judged = [row.ids.tolist() for row in check(spec.replace(dataset=None)).held_out]
     assert judged == [row for row in ROWS if row not in drawn]
 
 

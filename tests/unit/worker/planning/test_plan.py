@@ -32,13 +32,13 @@ def test_plan_prints_the_size_of_the_job_and_writes_nothing(quantcal, job, tmp_p
 
 def test_long_rows_are_cut_and_short_ones_are_not_padded(job):
     samples = planned(job(dataset={"maxLength": 30})).samples
-    assert [sample.tolist() for sample in samples] == [row[:30] for row in token_rows(LENGTHS)]
+    assert [sample.ids.tolist() for sample in samples] == [row[:30] for row in token_rows(LENGTHS)]
 
 
 def test_a_seed_draws_the_same_distinct_rows_from_the_whole_file(job):
     def drawn(seed):
         samples = planned(job(dataset={"samples": 5, "seed": seed})).samples
-        return [token_rows(LENGTHS).index(sample.tolist()) for sample in samples]
+        return [token_rows(LENGTHS).index(sample.ids.tolist()) for sample in samples]
 
     assert drawn(1) == drawn(1) != drawn(2)
     assert len(set(drawn(1))) == 5
@@ -102,7 +102,7 @@ def test_a_claim_is_read_from_its_mount(job, model, tmp_path, monkeypatch):
 
 def test_padding_that_an_attention_mask_marks_is_dropped(job, rows):
     rows.write_text('{"input_ids": [0, 5, 6, 0, 0], "attention_mask": [0, 1, 1, 0, 0]}')
-    assert planned(job()).samples[0].tolist() == [5, 6]
+    assert planned(job()).samples[0].ids.tolist() == [5, 6]
 
 
 def test_mtp_is_calibrated_only_if_its_tensors_are_there(job, model):
@@ -123,7 +123,7 @@ def test_tp_must_not_cut_through_the_blocks_of_a_block_fp8_model():
 def test_a_tekken_file_beside_the_tokenizer_changes_no_token(job, model, rows):
     write_tokenizer(model)
     rows.write_text('{"text": "hello"}\n')
-    before = planned(job()).samples[0].tolist()
+    before = planned(job()).samples[0].ids.tolist()
     data = importlib.metadata.distribution("mistral_common").locate_file("mistral_common/data")
     shutil.copy(data / "tekken_240718.json", model / "tekken.json")
     config = json.loads((model / "config.json").read_text())

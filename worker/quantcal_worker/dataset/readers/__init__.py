@@ -21,7 +21,8 @@ _LIKE_JSON = re.compile(r'\s*(\[\s*\{?|\{)\s*"')
 _LIKE_MULTILINE_JSON = re.compile(r"\s*(\[|\{[\r\n])")
 
 
-def read_rows(file: DataFile, dataset: Dataset) -> Iterator[Row]:
+def read_rows(file: DataFile, dataset: Dataset, *, with_images: bool = False) -> Iterator[Row]:
+    """Without `with_images`, a Parquet column of images is not fetched, and its values are True."""
     file_format = dataset.format or format_by_name(file.uri)
     if not file_format:
         formats = ", ".join([*_TEXT_READERS, "parquet"])
@@ -30,7 +31,7 @@ def read_rows(file: DataFile, dataset: Dataset) -> Iterator[Row]:
         if file_format == "parquet":
             from quantcal_worker.dataset.readers import parquet  # Slow to import.
 
-            yield from parquet.rows(file, dataset.column)
+            yield from parquet.rows(file, dataset.column, with_images=with_images)
         else:
             text = TextFile(file)
             if not dataset.format:

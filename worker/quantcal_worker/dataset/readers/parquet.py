@@ -16,8 +16,8 @@ _BATCH_ROWS = 32
 _REQUEST_BYTES = 4 * 2**20
 
 
-def rows(file: DataFile, column: str | None) -> Iterator[Row]:
-    cursor = _Cursor(file, column)
+def rows(file: DataFile, column: str | None, *, with_images: bool) -> Iterator[Row]:
+    cursor = _Cursor(file, column, with_images)
     before, parse = 0, cursor.fields
     for group, count in enumerate(cursor.counts):
         for index in range(count):
@@ -28,7 +28,7 @@ def rows(file: DataFile, column: str | None) -> Iterator[Row]:
 class _Cursor:
     """Reads rows by their position, which is quick when they are asked for in order."""
 
-    def __init__(self, file: DataFile, column: str | None) -> None:
+    def __init__(self, file: DataFile, column: str | None, with_images: bool) -> None:
         self._uri = file.uri
         with self._reporting_errors():
             self._file = pyarrow.parquet.ParquetFile(
@@ -43,6 +43,9 @@ class _Cursor:
                 f"{file.uri}: {row_formats.missing_columns_message(names, column)}"
             )
         self._columns = [name for name in names if row_formats.is_column_used(name, column)]
+        images = [n for n in names if row_formats.is_image_column(n) and n not in self._columns]
+        self._columns += images if with_images else []
+        self._unread = dict.fromkeys([] if with_images else images, True)
         self._group: int | None = None
         self._batches: Iterator[Any] = iter(())
         self._batch: Any = None
@@ -63,7 +66,7 @@ class _Cursor:
             (fields,) = row.to_pylist(maps_as_pydicts="lossy")
         except (pyarrow.ArrowException, OverflowError, TypeError) as error:
             raise ValueError(f"the row cannot be read ({error})") from error
-        return {name: _without_nulls(value, 1) for name, value in fields.items()}
+        return self._unread | {name: _without_nulls(each, 1, name) for name, each in fields.items()}
 
     def _open(self, group: int) -> None:
         about = self._file.metadata.row_group(group)
@@ -91,22 +94,22 @@ class _Cursor:
             raise limits.refusal(f"{self._uri} cannot be read as Parquet: {problem}") from error
 
 
-def _without_nulls(value: object, depth: int) -> object:
+def _without_nulls(value: object, depth: int, name: object) -> object:
     """Drops the nulls that a struct holds for the fields that only other rows have."""
     if depth > limits.NESTING:
         raise ValueError(limits.TOO_DEEP)
     match value:
         case dict():
             return {
-                key: _without_nulls(item, depth + 1)
+                key: _without_nulls(item, depth + 1, key)
                 for key, item in value.items()
                 if item is not None
             }
         case [int(), *_]:
             return value
         case list():
-            return [_without_nulls(item, depth + 1) for item in value]
-        case bytes():
+            return [_without_nulls(item, depth + 1, name) for item in value]
+        case bytes() if name != "bytes" and not row_formats.is_image_column(str(name)):
             return value.decode()
     return value
 

@@ -1,4 +1,4 @@
-"""Reads what the model and its draft predict at each position of one row.
+"""Reads what the model and its draft predict for each text token of one row.
 
 vLLM's prompt log-probabilities leave out the draft, and on a CPU take far longer than the model.
 """
@@ -28,7 +28,10 @@ class OutputProbe:
 
     @torch.inference_mode()
     def predictions(self, ids: list[int], source: bytes | None) -> bytes | None:
-        """Returns None on all ranks but the first, though every rank has a part in the logits."""
+        """Returns None on all ranks but the first, though every rank has a part in the logits.
+
+        An image's tokens are negative in `ids`.
+        """
         self._patches.undo()
         stored = predictions.decode(source) if source else {}
         found = {name: self._predict(name, ids, stored.get(name)) for name in self._models}
@@ -47,9 +50,13 @@ class OutputProbe:
     def _predict(
         self, name: Predictor, ids: list[int], source: Predictions | None
     ) -> list[Predictions]:
-        actual, pieces = torch.tensor(ids[LOOKAHEAD[name] :]), []
+        positions, pieces = predictions.scored_positions(ids, name), []
+        actual, states = (
+            torch.tensor(ids[LOOKAHEAD[name] :])[positions],
+            self._states[name][positions],
+        )
         for rows in spans(len(actual), _POSITIONS_AT_ONCE):
-            logits = self._models[name].compute_logits(self._states[name][rows.start : rows.stop])
+            logits = self._models[name].compute_logits(states[rows.start : rows.stop])
             if get_tensor_model_parallel_rank() == 0:
                 tokens = source.tokens[rows] if source else None
                 pieces.append(Predictions.of(logits, actual[rows], tokens))

@@ -2,6 +2,7 @@
 
 The source's blocks store their outputs. A checkpoint's block is compared with the stored output,
 and then hands that on in place of its own, so that no block inherits another's error.
+An image's tokens, which are negative here, are handed on too, but only text counts in the error.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,9 @@ class BlockProbe:
     def __init__(self, model: Any, device: Any, ids: list[int], source: bytes | None) -> None:
         self._source = safetensors.torch.load(source) if source else None
         self._found: dict[str, torch.Tensor] = {}
-        self._residual = model.embed_input_ids(torch.tensor(ids, device=device)).float()
+        tokens = torch.tensor(ids, device=device)
+        self._is_text = tokens >= 0
+        self._residual = model.embed_input_ids(tokens.clamp(min=0)).float()
         self._patches = Patches()
         for name, module in modules_by_key([model]):
             layer = layer_of(name)
@@ -51,7 +54,7 @@ class BlockProbe:
             self._residual += exact
             # The next norm divides by the stream's size, so the error is relative to that.
             error = (output.reshape(exact.shape) - exact).square().sum(-1)
-            relative = error / self._residual.square().sum(-1).clamp(min=1e-30)
+            relative = (error / self._residual.square().sum(-1).clamp(min=1e-30))[self._is_text]
             self._found[name] = relative.nan_to_num(_ERROR_OF_NAN, _ERROR_OF_NAN).mean().cpu()
             output.copy_(exact.view(output.shape))
         return result

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Final
 import safetensors.torch
 
 from quantcal_api.base import ApiModel
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.model.names import is_attention, layer_of, natural_order
 from quantcal_worker.verification.evaluations.base import Evaluation
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 _SOURCE_FILE: Final = "blocks.safetensors"
 _TOKENS: Final = 128
 """The row is short, because every block's output is stored for each token."""
+_IMAGE_TOKENS: Final = 384
+"""For that reason too, larger images are left out of the row."""
 
 
 class BlockError(ApiModel):
@@ -49,5 +52,9 @@ class BlockErrors(Evaluation[ErrorsByBlock]):
         errors = safetensors.torch.load(content)
         return ErrorsByBlock(errors={name: float(error) for name, error in errors.items()})
 
-    def _row(self) -> list[int]:
-        return max(self.cache.rows(), key=len)[:_TOKENS]
+    def _row(self) -> Sample:
+        row = max(self.cache.rows(), key=lambda each: len(each) - each.image_tokens)
+        with_images = row.cut(_TOKENS + row.image_tokens)
+        if len(with_images) <= _TOKENS + _IMAGE_TOKENS:
+            return with_images
+        return Sample(row.text_ids[:_TOKENS])

@@ -11,8 +11,9 @@ from quantcal_api.outcome import Accuracy, Cause, Failure
 from quantcal_api.schemes import Limits
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.metrics import predictions
-from quantcal_worker.metrics.predictions import LOOKAHEAD, Predictor
+from quantcal_worker.metrics.predictions import Predictor
 from quantcal_worker.verification.evaluations.base import Evaluation
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
         return self.cache.has_tensor_files(map(_source_file, range(rows)))
 
     def measure_source(self, engine: "EvalEngine") -> None:
-        for number, ids in self._rows():
-            content = engine.predict(ids)
+        for number, row in self._rows():
+            content = engine.predict(row)
             if not predictions.decode(content)["model"].of_actual.isfinite().all():
                 raise StageError(
                     Cause.NOT_FINITE, f"the source gives NaN on held-out row {number + 1}"
@@ -49,11 +50,12 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
 
     def measure_checkpoint(self, engine: "EvalEngine") -> Accuracies:
         compared = defaultdict[Predictor, list[torch.Tensor]](list)
-        for number, ids in self._rows():
+        for number, row in self._rows():
             stored = self.cache.folder.read(_source_file(number))
-            checkpoint = predictions.decode(engine.predict(ids, stored))
+            checkpoint = predictions.decode(engine.predict(row, stored))
+            shared = row.tagged[: self.run.planned.shared_starts[number]].tolist()
             for name, source in predictions.decode(stored).items():
-                first = max(self.run.planned.shared_starts[number] - LOOKAHEAD[name], 0)
+                first = len(predictions.scored_positions(shared, name))
                 compared[name].append(predictions.compare(source, checkpoint[name])[first:])
         return Accuracies(
             by_predictor={name: predictions.accuracy(rows) for name, rows in compared.items()}
@@ -62,12 +64,12 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
     def judge(self, result: Accuracies) -> list[Failure]:
         return check_limits(result, self.run.job.spec.limits)
 
-    def _rows(self) -> Iterator[tuple[int, list[int]]]:
+    def _rows(self) -> Iterator[tuple[int, Sample]]:
         rows, label = self.cache.rows(), f"Measuring the {self.run.subject}, tokens"
         with progress.track(label, sum(map(len, rows))) as advance:
-            for number, ids in enumerate(rows):
-                yield number, ids
-                advance(len(ids))
+            for number, row in enumerate(rows):
+                yield number, row
+                advance(len(row))
 
 
 def check_limits(result: Accuracies, limits: Limits) -> list[Failure]:

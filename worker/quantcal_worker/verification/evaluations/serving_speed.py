@@ -55,7 +55,8 @@ class ServingSpeed(Evaluation[ServingFigures]):
 
     def _time(self, engine: "EvalEngine") -> Speed:
         serving = _serving(self.run)
-        batches = list(speed.prompts(serving, self.cache.rows()))
+        texts = [row.text_ids.tolist() for row in self.cache.rows()]
+        batches = list(speed.prompts(serving, texts))
         engine.time(batches[0], serving.output_length)  # Some kernels are compiled at first use.
         timed = [engine.time(batch, serving.output_length) for batch in batches]
         return speed.summarize(timed, serving.input_length)

@@ -1,0 +1,46 @@
+"""Pairs the images of a row's column with their places in its text or its chat."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from quantcal_worker.common.progress import counted
+from quantcal_worker.dataset.image_fields import IMAGE, is_bare
+from quantcal_worker.dataset.row_formats import Chat
+
+_MARKER = re.compile(r"<image>\n?|\n<image>$")
+"""LLaVA sets a marker apart with a line break, which is not part of the text."""
+
+
+def place_in_chat(chat: Chat, column: list[Any]) -> Chat:
+    """Returns the chat with an image for each of its marks, or raises ValueError."""
+    if chat.images:
+        # A column beside parts that are complete holds the same images again.
+        if bare := sum(map(is_bare, chat.images)):
+            _check_count(bare, column)
+        rest = iter(column)
+        return replace(chat, images=[next(rest) if is_bare(each) else each for each in chat.images])
+    messages = [each | {"content": _MARKER.sub(IMAGE, each["content"])} for each in chat.messages]
+    if places := sum(each["content"].count(IMAGE) for each in messages):
+        _check_count(places, column)
+    else:
+        first = next((each for each in messages if each["role"] == "user"), messages[0])
+        first["content"] = IMAGE * len(column) + first["content"]
+    return replace(chat, messages=messages, images=column)
+
+
+def place_in_text(text: str, column: list[Any], *, is_rendered: bool) -> str:
+    """Returns the text with a mark for each image. With no markers, the images come first."""
+    text = _MARKER.sub(IMAGE, text)
+    if IMAGE not in text and not is_rendered:
+        return IMAGE * len(column) + text
+    _check_count(text.count(IMAGE), column)
+    return text
+
+
+def _check_count(places: int, column: list[Any]) -> None:
+    if places != len(column):
+        raise ValueError(
+            f"the row marks {counted(places, 'place')} for an image, and has "
+            f"{counted(len(column), 'image')} in `image` or `images`"
+        )
