@@ -43,19 +43,18 @@ class EvalEngine:
     def predict(self, row: Sample, source: bytes | None = None) -> bytes:
         """Returns the encoded predictions of each text token of one row."""
         self._call("watch_outputs")
-        self._generate([prompt_of(self._llm, row)], 1)
+        self._prefill(row)
         return bytes(self._call("read_predictions", row.tagged.tolist(), source)[0])
 
     def blocks(self, row: Sample, source: bytes | None = None) -> bytes:
         """Returns each block's output on one row, or with `source` each block's error."""
         self._call("watch_blocks", row.tagged.tolist(), source)
-        self._generate([prompt_of(self._llm, row)], 1)
+        self._prefill(row)
         return bytes(self._call("read_blocks")[0])
 
     def time(self, prompts: Sequence[list[int]], tokens: int) -> TimedBatch:
         start = time.perf_counter()
-        requests = [{"prompt_token_ids": ids} for ids in prompts]
-        stats = [each.metrics for each in self._generate(requests, tokens)]
+        stats = [each.metrics for each in self._generate(prompts, tokens)]
         return TimedBatch(
             time.perf_counter() - start,
             [
@@ -71,11 +70,19 @@ class EvalEngine:
     def close(self) -> None:
         shut_down(self._llm)
 
-    def _generate(self, requests: Sequence[Any], tokens: int) -> Any:
+    def _prefill(self, row: Sample) -> None:
+        one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        with explained_run():
+            # `LLM.generate` would take a processed prompt for plain tokens, and drop its images.
+            self._llm.llm_engine.add_request("0", prompt_of(self._llm, row), one_token)
+            self._llm.wait_for_completion(use_tqdm=False)
+
+    def _generate(self, prompts: Sequence[list[int]], tokens: int) -> Any:
         settings = SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
         with explained_run():
+            requests = [{"prompt_token_ids": ids} for ids in prompts]
             return self._llm.generate(requests, settings, use_tqdm=False)
 
     def _call(self, method: str, *arguments: object) -> list[Any]:

@@ -14,7 +14,10 @@ from quantcal_worker.storage.backend import parallel_map
 
 
 def prompt_of(llm: Any, sample: Sample) -> Any:
-    """Has vLLM process the sample's images, and checks that it will run the planned tokens."""
+    """Has vLLM process the sample's images, and checks that it will run the planned tokens.
+
+    The result is for the engine's `add_request`.
+    """
     planned = sample.ids.tolist()
     if not sample.spans:
         return {"prompt_token_ids": planned}
