@@ -8,7 +8,7 @@ from quantcal_worker.common.progress import counted
 from quantcal_worker.dataset.image_fields import IMAGE, is_bare
 from quantcal_worker.dataset.row_formats import Chat
 
-_MARKER = re.compile(r"<image>\n?|\n<image>$")
+_MARKER = re.compile(r"<image>\n*|\n<image>$")
 """LLaVA sets a marker apart with a line break, which is not part of the text."""
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.redact import one_line
 from quantcal_worker.dataset.images import decode
 from quantcal_worker.dataset.sample import Sample, common_start
-from quantcal_worker.engine.failures import explained_run
 from quantcal_worker.storage.backend import parallel_map
 
 
@@ -26,8 +26,11 @@ def prompt_of(llm: Any, sample: Sample) -> Any:
         "prompt_token_ids": list(sample.unexpanded),
         "multi_modal_data": {"image": list(map(decode, contents))},
     }
-    with explained_run():
+    try:
         (prompt,) = llm.renderer.render_cmpl([given])
+    except Exception as error:  # Each model's processor fails in its own way, and would again.
+        message = f"vLLM cannot process a row with images: {one_line(error, 500)}"
+        raise StageError(Cause.INVALID_MODEL, message) from error
     if (made := list(prompt["prompt_token_ids"])) != planned:
         raise StageError(
             Cause.INVALID_MODEL,
