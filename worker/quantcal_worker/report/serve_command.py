@@ -71,9 +71,9 @@ def _vllm_arguments(job: JobContext, device: Device) -> Arguments:
     arguments = dict(_CPU_ARGUMENTS) if device == "cpu" else kernel_choices()
     if not job.layout.source.has_tokenizer:
         arguments["skip_tokenizer_init"] = True
-    if planned := job.plan.verification:
-        if (dtype := checkpoint_dtype(planned.baseline, job.layout)) != "auto":
-            arguments["dtype"] = dtype
+    planned = job.plan.verification
+    if planned and (dtype := checkpoint_dtype(planned.baseline, job.layout)) != "auto":
+        arguments["dtype"] = dtype
     arguments |= check_user_arguments(job.spec.verification.args, "verification.args")
     if device == "cpu":
         arguments.pop("moe_backend", None)
