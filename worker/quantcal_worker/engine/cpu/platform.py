@@ -46,6 +46,8 @@ class TorchCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        if attn_selector_config.use_sparse:
+            return "quantcal_worker.engine.cpu.sparse_mla.TorchSparseMlaBackend"
         if attn_selector_config.use_mla:
             return str(AttentionBackendEnum.CPU_MLA.get_path())
         return "quantcal_worker.engine.cpu.attention.TorchAttentionBackend"

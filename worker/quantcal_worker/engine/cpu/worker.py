@@ -1,10 +1,13 @@
 """Adapts vLLM's CPU worker to our kernels and the Ray executor, and spares it slow work."""
 
 import gc
+import sys
 from typing import Any
 
 import torch
+from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from quantcal_worker.engine.cpu.delta_net import replace_core
@@ -19,13 +22,26 @@ class TorchCpuWorker(CPUWorker):
         vllm_config.parallel_config.assigned_physical_gpu_ids = None
         register_kernels()
         register_experts()
-        replace_core()
         register_quantized_experts()
+        replace_core()
+        if vllm_config.model_config.use_mla:  # Other models are spared importing DeepSeek's.
+            from quantcal_worker.engine.cpu.sparse_mla import replace_indexer
+
+            replace_indexer()
         sampler.gumbel_sample = _sample
+        # Hybrid models clear each new cache block, by default with an interpreted Triton kernel.
+        model_runner.KVBlockZeroer = CPUKVBlockZeroer
         super().__init__(vllm_config, *args, **kwargs)
         # vLLM does this on a GPU. Without it, each garbage collection while the model loads walks
         # every imported module.
         gc.freeze()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        # Qwen's towers interpolate position embeddings with a Triton kernel. Triton's interpreter
+        # has no bfloat16 arithmetic, and would give NaN.
+        if qwen := sys.modules.get("vllm.model_executor.models.qwen3_vl"):
+            vars(qwen)["triton_pos_embed_interpolate"] = qwen.pos_embed_interpolate_native
 
 
 def _sample(
