@@ -53,9 +53,9 @@ class KernelCases:
     @pytest.mark.parametrize(("width", "top_k"), [(2, 8), (96, 1), (600, 6), (1536, 1)])
     def test_routed_rows_agree(self, kernels, device, tokens, width, top_k):
         values = noise(tokens, width, dtype=torch.bfloat16, device=device)
-        # Expert 9 is never chosen. Row 0 is padding, and must leave no trace.
+        # Expert 9 is never chosen. Two rows are padding or another rank's, and must leave no trace.
         ids = torch.randint(-1, 9, (tokens, top_k), generator=torch.Generator().manual_seed(0))
-        ids[0], values[0] = -1, 1e30
+        ids[:2], values[0], values[1] = -1, 1e30, torch.nan
         results = []
         for module in (kernels, torch_kernels):
             # As they come, and as the stand-ins for a tensor that several sites take.

@@ -32,6 +32,7 @@ def test_an_older_worker_is_given_no_field_that_the_api_server_has_filled_in_sin
     filled_in = {
         "verification": stored["verification"] | {"allowEmulation": False},
         "output": stored["output"] | {"keepWork": False},
+        "parallelism": stored["parallelism"] | {"expertParallel": False},
     }
 
     given = dict(leaves(document_of(World(**stored | filled_in))["spec"]))
