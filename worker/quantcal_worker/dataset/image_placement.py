@@ -6,10 +6,16 @@ from typing import Any
 
 from quantcal_worker.common.progress import counted
 from quantcal_worker.dataset.image_fields import IMAGE, is_bare
-from quantcal_worker.dataset.row_formats import Chat
+from quantcal_worker.dataset.row_formats import Chat, Rendered
 
 _MARKER = re.compile(r"<image>\n*|\n<image>$")
 """LLaVA sets a marker apart with a line break, which is not part of the text."""
+
+
+def has_marker(content: str | Rendered | Chat) -> bool:
+    if isinstance(content, Chat):
+        return any(has_marker(message["content"]) for message in content.messages)
+    return bool(_MARKER.search(content if isinstance(content, str) else content.text))
 
 
 def place_in_chat(chat: Chat, column: list[Any]) -> Chat:

@@ -5,12 +5,15 @@ from dataclasses import replace
 from quantcal_api.spec import Spec
 from quantcal_worker.dataset.image_fields import listed
 from quantcal_worker.dataset.image_folder import ImageFolder
+from quantcal_worker.dataset.image_placement import has_marker
 from quantcal_worker.dataset.image_tokens import ImageEncoder
 from quantcal_worker.dataset.processor import why_no_images
 from quantcal_worker.dataset.row_formats import Chat, Fields, Ids, content_of, image_column
 from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.dataset.tokens import Checked, Encoder
 from quantcal_worker.model.source import SourceModel
+
+_NO_IMAGE = "<image> is taken as text in a row that has no `image` or `images`"
 
 
 class RowEncoder:
@@ -29,17 +32,22 @@ class RowEncoder:
         if self.takes_images and not isinstance(content, Ids):
             if (images := listed(value, name)) or has_parts:
                 return self._images.check_with_images(content, images, folder)
-            return self._text.check(content)
+            checked = self._text.check(content)
+            return _warning(checked, _NO_IMAGE) if has_marker(content) else checked
         if has_parts:
             raise ValueError(f"a message holds an image, but {self._why_no_images}")
         checked = self._text.check(content)
         if not value:
             return checked
         reason = self._why_no_images or "a row of token ids has no place for images"
-        return replace(checked, warnings=[*checked.warnings, f"{reason}, so `{name}` is left out"])
+        return _warning(checked, f"{reason}, so `{name}` is left out")
 
     def encode(self, place: str, checked: Checked, max_length: int) -> Sample:
         """Raises ValueError if the row's first image does not fit."""
         if checked.images:
             return self._images.encode_with_images(place, checked, max_length)
         return self._text.encode(place, checked, max_length)
+
+
+def _warning(checked: Checked, warning: str) -> Checked:
+    return replace(checked, warnings=[*checked.warnings, warning])

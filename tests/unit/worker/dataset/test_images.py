@@ -337,6 +337,12 @@ def test_a_column_that_cannot_be_used_is_warned_of(samples, save, row, args, rea
     assert f"{reason}, so `image` is left out" in samples.found.notes[0]
 
 
+def test_a_marker_whose_image_is_in_an_unknown_column_is_warned_of(samples, save):
+    (sample,) = samples(save({"rows.jsonl": jsonl([with_text("<image>What?", picture="a.png")])}))
+    assert not sample.spans
+    assert samples.found.notes[0].startswith("<image> is taken as text")
+
+
 def test_a_processors_own_template_is_used(model, processor, save, tmp_path):
     for file in model.iterdir():
         if file.name != "chat_template.jinja":
