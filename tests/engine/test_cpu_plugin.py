@@ -15,11 +15,15 @@ from quantcal_worker.engine.cpu_cache import cpu_cache
 from tests.support.models import configure
 from tests.support.modern import write_modern_model
 from tests.support.rows import token_rows
+from tests.support.serving import WITH_DRAFT
 
 NEW_TOKENS = 2
-GREEDY = SamplingParams(
-    temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=3
-)
+
+
+def _greedy(tokens=NEW_TOKENS):
+    return SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=3
+    )
 
 
 @contextmanager
@@ -45,7 +49,9 @@ def _check(result, model, tolerance=1e-4, **images):
     ids = torch.tensor([[*result.prompt_token_ids, *generated.token_ids[:-1]]])
     types = {name: (ids == model.config.image_token_id).int() for name in images if "type" in name}
     with torch.no_grad():
-        logits = model(ids, **images | types, use_cache=False).logits[0, -NEW_TOKENS:]
+        logits = model(ids, **images | types, use_cache=False).logits[
+            0, -len(generated.token_ids) :
+        ]
     for expected, seen in zip(logits.log_softmax(-1), generated.logprobs, strict=True):
         values = torch.tensor([each.logprob for each in seen.values()])
         assert_close(values, expected[list(seen)], atol=tolerance, rtol=0)
@@ -58,7 +64,7 @@ def _reference(folder, auto=transformers.AutoModelForCausalLM):
 def _check_text(folder, lengths):
     with _engine(folder, lengths) as llm:
         prompts = [{"prompt_token_ids": ids} for ids in token_rows(lengths)]
-        results = llm.generate(prompts, GREEDY, use_tqdm=False)
+        results = llm.generate(prompts, _greedy(), use_tqdm=False)
     model = _reference(folder)
     for result in results:
         _check(result, model)
@@ -73,7 +79,7 @@ def _check_image(folder, text, tolerance, **arguments):
     arguments["limit_mm_per_prompt"] = {"image": 1, "video": 0, "audio": 0}
     with _engine(folder, [len(ids)], skip_tokenizer_init=False, **arguments) as llm:
         prompt = {"prompt": text, "multi_modal_data": {"image": image}}
-        [result] = llm.generate(prompt, GREEDY, use_tqdm=False)
+        [result] = llm.generate(prompt, _greedy(), use_tqdm=False)
     assert result.prompt_token_ids == ids
     model = _reference(folder, transformers.AutoModelForImageTextToText)
     _check(result, model, tolerance, **inputs)
@@ -121,14 +127,22 @@ def test_gemmas_image_tokens_see_each_other_even_across_the_end_of_a_step(tmp_pa
     folder = write_modern_model(tmp_path, "gemma4")
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["use_bidirectional_attention"] = "vision"
-    config["vision_config"]["default_output_length"] = 280  # vLLM needs it to size the tower.
+    config["vision_config"]["default_output_length"] = 70  # As in the processor.
     configure(folder, **config)
-    _check_image(folder, "x" * 60 + "<|image|>?", 1e-4, max_num_batched_tokens=290)
+    _check_image(folder, "x" * 60 + "<|image|>?", 1e-4, max_num_batched_tokens=90)
 
 
 def test_qwens_tower_runs_in_bfloat16(tmp_path):
     text = "x<|vision_start|><|image_pad|><|vision_end|>?"
     _check_image(write_modern_model(tmp_path, "qwen3_vl"), text, 0.15, dtype="bfloat16")
+
+
+def test_nemotrons_draft_runs_in_float32_though_it_was_saved_in_bfloat16(tmp_path):
+    # The first step leaves one token of the prompt, which Mamba takes for a decode.
+    folder, [ids] = write_modern_model(tmp_path, "nemotron_h_latent"), token_rows([49])
+    with _engine(folder, [49], **WITH_DRAFT) as llm:
+        [result] = llm.generate({"prompt_token_ids": ids}, _greedy(1), use_tqdm=False)
+    _check(result, _reference(folder))
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
@@ -141,6 +155,5 @@ def test_a_hybrids_cache_holds_a_whole_batch_in_every_group_of_layers(tmp_path, 
     arguments = {"max_num_batched_tokens": sum(lengths), "kv_cache_dtype": kv_cache_dtype}
     with _engine(folder, lengths, load_format="dummy", **arguments) as llm:
         for number, ids in enumerate(token_rows(lengths)):
-            one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-            llm.llm_engine.add_request(str(number), {"prompt_token_ids": ids}, one_token)
+            llm.llm_engine.add_request(str(number), {"prompt_token_ids": ids}, _greedy(1))
         assert [each.finished for each in llm.llm_engine.step()] == [True] * len(lengths)

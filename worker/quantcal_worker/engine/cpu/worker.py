@@ -37,6 +37,9 @@ class TorchCpuWorker(CPUWorker):
         gc.freeze()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if draft := getattr(self.speculative_config, "draft_model_config", None):
+            # Nemotron-H's draft builds `eh_proj` in the saved type, even if the rest is float32.
+            draft.hf_config.dtype = draft.dtype
         super().load_model(*args, **kwargs)
         # Qwen's towers interpolate position embeddings with a Triton kernel. Triton's interpreter
         # has no bfloat16 arithmetic, and would give NaN.
