@@ -84,7 +84,8 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
 
 def to_predict(config: EngineConfig, longest: int, images: ImageInputs | None = None) -> Arguments:
     """Returns the arguments under which each row is one forward pass."""
-    room = max(longest + _SPARE_POSITIONS, _ROOM_FOR_AN_IMAGE if config.device == "cuda" else 0)
+    least = _ROOM_FOR_AN_IMAGE if images or config.device == "cuda" else 0
+    room = max(longest + _SPARE_POSITIONS, least)
     return _arguments(config, _Workload(longest, room, 1, longest, images))
 
 
