@@ -49,3 +49,22 @@ def test_a_file_a_folder_and_a_glob(anywhere, texts):
     assert texts("/my data/c.jsonl.gz") == texts("/**/*.gz") == ["c"]
     with pytest.raises(StageError, match="no dataset file at"):
         texts("/my data/d.jsonl")
+
+
+def test_an_image_is_read_from_the_datasets_folder_and_from_nowhere_else(anywhere):
+    anywhere.open("other").write("a.png", b"outside")
+    folder = anywhere.open("my data")
+    folder.write("train/rows.jsonl", jsonl([{"text": "a"}]))
+    folder.write("images/a #1.png", b"inside")
+    dataset, output = Dataset(uri=folder.uri), {"uri": f"{anywhere.uri}/out"}
+    spec = Spec(model={"uri": "-"}, dataset=dataset, output=output, storage=anywhere.settings)
+    (file,) = find_files(dataset, spec)
+
+    read = file.image_folder.read
+    assert read("images/a #1.png") == read("../images/a #1.png") == b"inside"
+    for name in ("../../other/a.png", "/other/a.png"):
+        with pytest.raises(ValueError, match="is outside the dataset's folder"):
+            read(name)
+    for name in ("../other/a.png", "images"):
+        with pytest.raises(ValueError, match="there is no file"):
+            read(name)
