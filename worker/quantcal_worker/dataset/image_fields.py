@@ -46,7 +46,7 @@ def content_or_path(value: object) -> bytes | str:
         case str() if header := _DATA_URI.match(value):
             return _from_base64(value[header.end() :])
         case str():
-            return _from_base64(value) if _BARE_BASE64.fullmatch(value) else value
+            return _from_base64(value) if _BARE_BASE64.fullmatch(value) else value.strip()
         case dict() if key := next(filter(value.get, _KEYS), None):
             if key == "file_id":
                 raise ValueError("it is a file of a provider's: give a path or a data URI")

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from quantcal_worker.dataset import limits
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
-_LONGEST_PATH = 1024
+_PATH = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,1024}")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ImageFolder:
         elif _URL.match(name):
             # A URL may carry a signature, so it is not shown.
             raise ValueError("it is a URL, and none is fetched: give a path, or a Base64 data URI")
-        if len(name) > _LONGEST_PATH or not name.isprintable():
+        if not _PATH.fullmatch(name):
             raise ValueError("it is neither a path nor a data URI")
         if not (candidates := self._candidates(name.replace("\\", "/"))):
             raise ValueError(f"{name} is outside the dataset's folder, {self.uri}")
@@ -52,6 +53,8 @@ class ImageFolder:
             paths = [posixpath.relpath(name, self.path)] if self.path else []
         else:
             paths = [posixpath.normpath(posixpath.join(base, name)) for base in (self.inner, "")]
+        # macOS writes an accent apart from its letter, and other systems keep what they are given.
+        paths += [unicodedata.normalize(form, path) for path in paths for form in ("NFC", "NFD")]
         return [path for path in dict.fromkeys(paths) if path.split("/")[0] not in ("..", ".")]
 
 

@@ -281,6 +281,13 @@ def test_no_path_leaves_the_datasets_folder(samples, problem, save, tmp_path):
     assert "outside the dataset's folder" in problem(naming("../a.png") / "inner/rows.jsonl")
 
 
+def test_a_name_is_found_however_its_accents_are_written(samples, save):
+    names = [" cafe\u0301.png ", "th\xe9 at 4\u202fPM.png"]
+    rows = jsonl([with_text("Hm?", images=names)])
+    folder = save({"rows.jsonl": rows, "caf\xe9.png": A, "the\u0301 at 4\u202fPM.png": B})
+    assert contents(*samples(folder)) == [A, B]
+
+
 def test_a_snapshot_in_the_hubs_cache_may_link_to_its_blobs_alone(samples, problem, tmp_path):
     repository = tmp_path / "hub/datasets--org--name"
     snapshot, rows = (
