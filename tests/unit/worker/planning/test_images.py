@@ -10,6 +10,7 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.processor import Processor
 from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.model.source import SourceModel
+from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.rows import choose_rows
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.prepare import prepare
@@ -129,8 +130,10 @@ def test_only_an_engine_whose_rows_have_images_loads_the_tower(spec, model):
     ],
 )
 def test_arguments_that_would_change_what_was_planned_are_refused(spec, sections, message):
+    job = check(spec(ROWS, 1))
+    # A whole plan would import vLLM to check the arguments' names.
     with pytest.raises(StageError, match=message):
-        check(spec(ROWS, 1, **sections))
+        plan_images(spec(ROWS, 1, **sections), job.source, job.samples)
 
 
 def test_stored_images_come_back_and_damage_is_noticed(spec):
