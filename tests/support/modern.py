@@ -266,9 +266,12 @@ MODERN = {
 
 
 def write_modern_model(folder, family):
+    return write_model(folder, MODERN[family])
+
+
+def write_model(folder, recipe):
     import transformers
 
-    recipe = MODERN[family]
     model_class = getattr(transformers, recipe.architecture)
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**recipe.config))

@@ -5,6 +5,8 @@ import pytest
 from typer.testing import CliRunner
 
 from quantcal_worker.cli.commands import app
+from quantcal_worker.engine.trial import Trial
+from quantcal_worker.planning import trials
 from tests.support.injected import Engines
 from tests.support.jobs import LENGTHS, write_job
 from tests.support.models import write_tiny_model
@@ -14,6 +16,12 @@ from tests.support.rows import write_token_rows
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_trials(monkeypatch):
+    """A trial of an untested class imports vLLM, so the engine tier runs those."""
+    monkeypatch.setattr(trials, "run_trial", lambda *_: Trial())
 
 
 @pytest.fixture

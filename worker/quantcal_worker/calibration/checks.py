@@ -20,6 +20,21 @@ def check_sites(statistics: Statistics, needed: list[str]) -> None:
         )
 
 
+def without_idle_modules(statistics: Statistics, needed: list[str]) -> Statistics:
+    """Leaves out the linear modules that the engine never called, unless they are needed.
+
+    An untested class may use a module's weights directly. In a tested one, a hook is broken.
+    """
+    keys = set(map(module_key, needed))
+    return {
+        name: observation
+        for name, observation in statistics.items()
+        if observation.site.kind is not Kind.LINEAR
+        or observation.tokens.any()
+        or module_key(name) in keys
+    }
+
+
 def check_unit(statistics: Statistics, unit: Unit) -> None:
     # The sites come in the forward pass's order, so the error names the first that went wrong.
     for name, observation in statistics.items():

@@ -3,6 +3,7 @@
 The same class runs as a Ray actor and, when DP is 1, in the main process.
 """
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,12 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantcal_api.locations import VERIFIES_ELSEWHERE_VARIABLE
-from quantcal_worker.calibration.checks import check_sites, check_unit
+from quantcal_worker.calibration.checks import check_sites, check_unit, without_idle_modules
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import require_driver
 from quantcal_worker.engine.gpu_capability import check_gpu_can_serve
+from quantcal_worker.model.config import CONFIG, ModelConfig
 from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics, merge
@@ -37,6 +39,7 @@ def fetch_model(job: JobContext) -> Path:
 
 class Rank:
     replica: "Replica"
+    _is_tested = True
 
     def __init__(self, job: JobContext) -> None:
         self.job, self.spec, self.plan, self._work = job, job.spec, job.plan, job.work
@@ -60,6 +63,8 @@ class Rank:
         if VERIFIES_ELSEWHERE_VARIABLE not in os.environ:
             check_gpu_can_serve(self.spec, self.plan, compute_capability())
         folder = fetch_model(self.job)
+        config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
+        self._is_tested = config.is_tested_architecture
         arguments = to_calibrate(self.spec, self.plan, folder, spans_bundles=spans_bundles)
         self.replica = Replica(arguments, self.plan.engine)
 
@@ -85,6 +90,8 @@ class Rank:
     def _store(self, unit: Unit, results: list[Statistics | bytes]) -> None:
         ranks = (codec.decode(each) if isinstance(each, bytes) else each for each in results)
         statistics = reduce(merge, ranks)
+        if not self._is_tested:
+            statistics = without_idle_modules(statistics, self.plan.needed_sites)
         check_sites(statistics, self.plan.needed_sites)
         check_unit(statistics, unit)
         self._work.write_partial(unit, statistics)

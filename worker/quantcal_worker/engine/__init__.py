@@ -4,5 +4,5 @@ Start with `replica`, which calibrates, and `eval_engine`, which verifies. Both 
 that `extension` adds to vLLM's workers.
 
 `environment.configure` must run before vLLM is imported, so other packages import those two late.
-`arguments`, `devices`, `failures`, `preflight` and `cuda_toolkit` load without vLLM.
+`arguments`, `devices`, `failures`, `preflight`, `trial` and `cuda_toolkit` load without vLLM.
 """

@@ -11,7 +11,7 @@ from quantcal_api.spec import Serving, Spec
 from quantcal_worker.engine.cpu_cache import cpu_cache
 from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
 from quantcal_worker.engine.image_arguments import image_arguments
-from quantcal_worker.engine.user_arguments import READERS
+from quantcal_worker.engine.user_arguments import READERS, check_user_arguments
 from quantcal_worker.model.config import CONFIG, ModelConfig
 from quantcal_worker.model.weight_files import weight_paths
 from quantcal_worker.plan.types import Device, ImageInputs, Plan
@@ -98,6 +98,15 @@ def to_time(config: EngineConfig, serving: Serving) -> Arguments:
         "enforce_eager": config.device == "cpu",
         "disable_log_stats": False,
     }
+
+
+def to_try(spec: Spec, folder: Path, images: ImageInputs | None, *, draft: bool) -> Arguments:
+    """Returns the arguments of a trial. Of the job's own, it takes the one that picks the class."""
+    given = check_user_arguments(spec.engine.args, "engine.args")
+    extra = {"load_format": "dummy", "model_impl": given.get("model_impl", "auto")}
+    config = EngineConfig(spec, folder, "cpu", "bfloat16", 1, False, draft, extra)
+    workload = _Workload(1, _ROOM_FOR_AN_IMAGE, 1, 1, images)
+    return _arguments(config, workload) | {"enable_expert_parallel": False}
 
 
 def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:

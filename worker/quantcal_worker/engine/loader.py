@@ -72,7 +72,7 @@ class _UnstackingLoader(_SafetensorsLoader):
             yield name, read_tensor(read, stored)
 
 
-class _TrackingLoader(_SafetensorsLoader):
+class TrackingLoader(_SafetensorsLoader):
     """Refuses a quantized model that lacks tensors. By default vLLM leaves them uninitialized."""
 
     def __init__(self, load_config: Any) -> None:
@@ -103,5 +103,5 @@ def register_loaders() -> None:
     for reader in set(READERS.values()):
         register_model_loader(FORMAT_PREFIX + reader)(_SafetensorsLoader)
     register_model_loader(UNSTACKING_FORMAT)(_UnstackingLoader)
-    register_model_loader(TRACKING_FORMAT)(_TrackingLoader)
+    register_model_loader(TRACKING_FORMAT)(TrackingLoader)
     register_model_loader(DEQUANTIZING_FORMAT)(_DequantizingLoader)

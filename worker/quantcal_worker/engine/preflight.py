@@ -1,6 +1,6 @@
-"""Has vLLM check a model's config and the user's engine arguments, before any GPU is held.
+"""Has vLLM check the user's engine arguments, before any GPU is held.
 
-vLLM takes many seconds to import, so a tested architecture with no extra arguments skips it.
+vLLM takes many seconds to import, so a job with no extra arguments skips it.
 """
 
 import dataclasses
@@ -12,30 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.user_arguments import check_user_arguments
-from quantcal_worker.model.source import SourceModel
 
 _PLAIN_TYPES = [form for plain in (bool, int, float, str) for form in (plain, plain | None)]
-
-
-def check_config(source: SourceModel, *, trust_remote_code: bool) -> None:
-    if source.config.is_tested and not source.config.architectures:
-        raise StageError(
-            Cause.INVALID_MODEL,
-            f"the config of {source.uri} has no `architectures`, so vLLM would take it for an "
-            "embedding model: name its causal language model class there",
-        )
-    if source.config.is_tested:
-        return
-    from vllm.transformers_utils.config import get_config
-
-    folder = source.fetch(weights=False)
-    try:
-        get_config(folder, trust_remote_code, config_format="hf")
-    except Exception as error:  # A model's own code may raise anything.
-        text = " ".join(str(error).split())
-        if "trust_remote_code" in text:
-            text = "it comes with Python code of its own, which needs model.trustRemoteCode"
-        raise StageError(Cause.INVALID_MODEL, f"vLLM cannot read {source.uri}: {text}") from error
 
 
 def checked_arguments(given: dict[str, Any], field: str) -> dict[str, Any]:

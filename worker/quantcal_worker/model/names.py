@@ -17,7 +17,9 @@ _EXPERT: Final = re.compile(r"(.*\.experts)\.(\d+)(\.\w+)")
 _TOWER: Final = re.compile(
     r"(.*?\.)??((embed_)?(vision|visual|audio)[^.]*|(multi_modal_projector|connector)\b)"
 )
-_DECODER: Final = re.compile(r"^(model\.(language|text)_model|language_model\.model|backbone)\.")
+_DECODER: Final = re.compile(
+    r"^(model\.(language|text)_model|language_model\.model|backbone|gpt_neox)\."
+)
 _SHORT_ATTENTION: Final = re.compile(r"(\blayers\.\d+)\.attn\b")
 _ATTENTION_OUTPUT: Final = re.compile(r"(.+\.(self_attn|mixer))\.o_proj\.weight")
 
@@ -138,6 +140,7 @@ def module_key(name: str) -> str:
     """
     plain = _DECODER.sub("model.", name.removeprefix(DRAFT)).removeprefix("language_model.")
     plain = _SHORT_ATTENTION.sub(r"\1.self_attn", plain.replace(".mtp_block.", "."))
+    plain = plain.replace(".mamba.mamba.", ".mamba.")  # vLLM wraps Falcon-H1's mixer.
     # On newer vLLM, AngelSlim's keys follow the experts into their submodule.
     return plain.replace(".experts.routed_experts.", ".experts.")
 

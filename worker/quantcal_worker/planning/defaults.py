@@ -6,6 +6,7 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import Device
+from quantcal_worker.planning import trials
 
 DEFAULT_MAX_LENGTH = 16384
 
@@ -33,6 +34,8 @@ def _mtp_obstacle(spec: Spec, source: SourceModel) -> str | None:
     # A round trip through transformers keeps the setting and drops the layer.
     if not spec.engine.dummy_weights and not any(n.startswith(layers[0]) for n in source.tensors):
         return f"has no tensors under {layers[0]}"
+    if trials.needs_trials(spec, source) and (error := trials.why_no_draft(spec, source)):
+        return f"has an MTP layer that vLLM cannot load: {error}"
     return None
 
 

@@ -5,7 +5,6 @@ from huggingface_hub import is_offline_mode
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.engine import preflight
 from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.model.checks.shapes import wrong_shape_by_transformers
 from quantcal_worker.model.config import ModelConfig
@@ -30,12 +29,21 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
         split = spec.parallelism
         check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
         check_source_type(source.config, source.uri, device)
-        preflight.check_config(source, trust_remote_code=spec.model.trust_remote_code)
+        _check_names_its_class(source)
         if not spec.engine.dummy_weights:
             _check_no_stray_head(source)
     if spec.quantization:
         _check_all_files_are_known(source)
         _check_mxfp4_backend(spec, source)
+
+
+def _check_names_its_class(source: SourceModel) -> None:
+    if source.config.is_tested and not source.config.architectures:
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"the config of {source.uri} has no `architectures`, so vLLM would take it for an "
+            "embedding model: name its causal language model class there",
+        )
 
 
 def _check_mxfp4_backend(spec: Spec, source: SourceModel) -> None:

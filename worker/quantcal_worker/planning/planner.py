@@ -24,7 +24,7 @@ from quantcal_worker.plan.types import (
     SideFiles,
     request_digest,
 )
-from quantcal_worker.planning import legacy_outputs, memory
+from quantcal_worker.planning import legacy_outputs, memory, trials
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
 from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.model_checks import check_model
@@ -92,6 +92,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
     reuse = Reuse.open(spec, source, workspace.reused) if workspace.reused else None
     device = _set_up_device(spec, source, engines_are_local=engines_are_local)
     check_model(spec, source, device)
+    tried = trials.check_source(spec, source) if trials.needs_trials(spec, source) else None
 
     collected = reuse.collected if reuse else _stats_to_collect(spec, source)
     side_files, layout = SideFiles(), None
@@ -100,7 +101,8 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
         quantization = _plan_quantization(spec, spec.quantization, source, collected)
         layout = Layout(quantization, source, side_files.copied)
     rows = reuse.choose_rows() if reuse else choose_rows(spec, source)
-    verification = plan_verification(spec, layout, device, rows.held_out)
+    draft = spec.verifies and calibrates_mtp(spec, source) if reuse else collected.mtp
+    verification = plan_verification(spec, layout, device, rows.held_out, draft=draft)
     samples = rows.calibration
     engine = _engine_settings(spec, source, layout, collected, device) if samples else None
     if engine and samples:
@@ -127,6 +129,8 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
         fingerprint="",
         model_identity="",
     )
+    if tried:
+        plan = _with_notes(plan, trials.check_job(spec, source, plan, layout, tried))
     if layout:
         plan = _with_checkpoint_notes(plan, layout, workspace.reused)
     memory.check_fits(spec, plan, source, layout, on_this_cpu=engines_are_local and device == "cpu")
@@ -224,6 +228,10 @@ def _with_checkpoint_notes(plan: Plan, layout: Layout, reused: Folder | None) ->
     notes = notes_on_statistics(layout, plan, reused)
     if plan.verification and plan.verification.emulated:
         notes.append(f"the checkpoint is emulated, and not served: {plan.verification.emulated}")
+    return _with_notes(plan, notes)
+
+
+def _with_notes(plan: Plan, notes: list[str]) -> Plan:
     for note in notes:
         progress.warn(note)
     return plan.replace(notes=[*plan.notes, *notes])

@@ -9,7 +9,7 @@ from quantcal_worker.dataset.sample import token_digest
 from quantcal_worker.engine.preflight import checked_arguments
 from quantcal_worker.model.tensor_parallel import split_problem
 from quantcal_worker.plan.types import Baseline, Device, VerificationPlan
-from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype, resolve_max_length
+from quantcal_worker.planning.defaults import resolve_dtype, resolve_max_length
 from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.rows import HeldOutRows
 from quantcal_worker.quantization.layout import Layout
@@ -18,7 +18,7 @@ _UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but
 
 
 def plan_verification(
-    spec: Spec, layout: Layout | None, device: Device, rows: HeldOutRows | None
+    spec: Spec, layout: Layout | None, device: Device, rows: HeldOutRows | None, *, draft: bool
 ) -> VerificationPlan | None:
     """Returns None for a job that verifies no checkpoint."""
     if not (layout and rows):
@@ -36,7 +36,7 @@ def plan_verification(
         dtype=resolve_dtype(spec, source.config, device),
         tensor_parallel=spec.parallelism.tensor_parallel,
         expert_parallel=spec.parallelism.expert_parallel,
-        draft=calibrates_mtp(spec, source),
+        draft=draft,
         args=checked_arguments(spec.engine.args, "engine.args"),
         rows=rows.origin,
         lengths=[len(sample) for sample in rows.samples],

@@ -89,7 +89,13 @@ def on_unquantized_weights(
 
 def on_design(selection: Selection, config: ModelConfig) -> list[str]:
     kept = list(filter(config.family.stays_unquantized, _unasked_linears(selection)))
-    return [f"these linear weights stay in 16 bits by design: {_patterns(kept)}"] if kept else []
+    notes = [f"these linear weights stay in 16 bits by design: {_patterns(kept)}"] if kept else []
+    if not (config.is_tested or config.family.smoothing):
+        notes.append(
+            f"{config.model_type} is not a tested family, so the generic adapter finds its modules "
+            "by their names. It has everything but smoothing"
+        )
+    return notes
 
 
 def on_draft(

@@ -14,6 +14,7 @@ from quantcal_worker.model.families.base import Family
 from quantcal_worker.model.names import (
     decoder_spellings,
     experts_of,
+    layer_of,
     module_key,
     natural_order,
     tower_of,
@@ -75,6 +76,13 @@ def select_modules(
         and not _is_ignored(name, linears[name], matched)
         and not name.startswith(rangeless)
     }
+    if not any(map(layer_of, linears)):
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"the model's weights are named like {max(linears, key=len)}, and only those in "
+            "numbered `layers`, as in model.layers.0, can be quantized. To calibrate alone, "
+            "remove `quantization`",
+        )
     if not quantized:
         raise StageError(
             Cause.INVALID_SPEC,

@@ -26,6 +26,11 @@ def _activate_to_fp8(output: torch.Tensor, values: torch.Tensor, scale: torch.Te
     output.copy_(fp8.quantize(torch.nn.functional.silu(gate) * up, scale))
 
 
+def _never_called(output: torch.Tensor, values: torch.Tensor) -> None:
+    """vLLM's layer looks this operator up as it is built, and then runs its PyTorch form."""
+    raise NotImplementedError("this activation's kernel needs a GPU")
+
+
 def _attend_to_latents(
     output: torch.Tensor,
     queries: torch.Tensor,
@@ -49,6 +54,10 @@ _OPERATORS: dict[str, Callable[..., None]] = {
     "static_scaled_fp8_quant(Tensor(a!) output, Tensor values, Tensor scale, "
     "int[]? group=None) -> ()": _quantize_fp8,
     "silu_and_mul_quant(Tensor(a!) output, Tensor values, Tensor scale) -> ()": _activate_to_fp8,
+    **{
+        f"gelu_{form}(Tensor(a!) output, Tensor values) -> ()": _never_called
+        for form in ("new", "fast", "quick")
+    },
     "mla_decode_kvcache(Tensor(a!) output, Tensor queries, Tensor cache, float scale, "
     "Tensor block_tables, Tensor lengths) -> ()": _attend_to_latents,
 }
