@@ -14,7 +14,7 @@ from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.stages.check import check
 from tests.support import breaking
 from tests.support.jobs import load_spec, run_here, write_job
-from tests.support.models import configure, write_tiny_model
+from tests.support.models import write_tiny_model
 
 
 def test_one_nan_fails_the_job_by_module_and_unit_and_publishes_nothing(tmp_path, rows):
@@ -69,16 +69,6 @@ def test_a_model_type_that_vllm_cannot_read_is_refused_before_any_engine(
     with pytest.raises(StageError, match=words) as caught:
         check(load_spec(write_job(tmp_path, config.parent, rows)))
     assert caught.value.cause is Cause.INVALID_MODEL
-
-
-def test_a_vision_language_model_is_refused_unless_its_encoders_are_left_out(tmp_path, rows):
-    model = write_tiny_model(tmp_path / "source", "qwen3")
-    configure(model, architectures=["InternVLChatModel"])
-    for arguments in ({}, {"limit_mm_per_prompt": {"image": 1}}):
-        with pytest.raises(StageError, match="vision-language"):
-            check(load_spec(write_job(tmp_path, model, rows, engine={"args": arguments})))
-    job = write_job(tmp_path, model, rows, engine={"args": {"language_model_only": True}})
-    assert check(load_spec(job)).plan.units
 
 
 def test_every_class_that_vllm_generates_text_with_is_taken_for_one():

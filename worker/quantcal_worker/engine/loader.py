@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +80,33 @@ class TrackingLoader(_SafetensorsLoader):
         super().__init__(load_config)
         self.enable_weights_track = True
 
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        """Watches the experts being loaded, since some models do not report those."""
+        self._filled: set[int] = set()
+        parameters = (each for name, each in model.named_parameters() if ".routed_experts." in name)
+        loaders = {p: p.weight_loader for p in parameters if hasattr(p, "weight_loader")}
+        for parameter, load in loaders.items():
+            parameter.weight_loader = self._watched(load)
+        super().load_weights(model, model_config)
+        for parameter, load in loaders.items():
+            parameter.weight_loader = load
+
+    def _watched(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(load)
+        def watched(param: Any, *args: Any, **kwargs: Any) -> Any:
+            self._filled.add(id(param))
+            return load(param, *args, **kwargs)
+
+        return watched
+
     def track_weights_loading(self, model: Any, loaded: set[str] | None, **rest: Any) -> None:
         # A draft model may lack these weights, and is given the main model's afterwards.
         shared = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
         if loaded is not None:
-            loaded |= {name for name, _ in model.named_parameters() if name.endswith(shared)}
+            # vLLM may load a parameter under one of its names, and look for it under another.
+            named = dict(model.named_parameters(remove_duplicate=False))
+            filled = self._filled | {id(named[name]) for name in loaded & named.keys()}
+            loaded |= {n for n, each in named.items() if id(each) in filled or n.endswith(shared)}
         super().track_weights_loading(model, loaded, **rest)
 
 

@@ -22,6 +22,11 @@ _DECODER: Final = re.compile(
 )
 _SHORT_ATTENTION: Final = re.compile(r"(\blayers\.\d+)\.attn\b")
 _ATTENTION_OUTPUT: Final = re.compile(r"(.+\.(self_attn|mixer))\.o_proj\.weight")
+_RENAMED_BY_VLLM: Final = {
+    ".mamba.mamba.": ".mamba.",  # Falcon-H1
+    ".short_conv.": ".conv.",  # LFM2
+    ".feed_forward.w13": ".feed_forward.gate_up_proj",  # LFM2
+}
 
 APART_DRAFT: Final = "mtp."
 """This starts the tensors of MTP layers that are not numbered on from the model's own."""
@@ -140,7 +145,8 @@ def module_key(name: str) -> str:
     """
     plain = _DECODER.sub("model.", name.removeprefix(DRAFT)).removeprefix("language_model.")
     plain = _SHORT_ATTENTION.sub(r"\1.self_attn", plain.replace(".mtp_block.", "."))
-    plain = plain.replace(".mamba.mamba.", ".mamba.")  # vLLM wraps Falcon-H1's mixer.
+    for in_vllm, stored in _RENAMED_BY_VLLM.items():
+        plain = plain.replace(in_vllm, stored)
     # On newer vLLM, AngelSlim's keys follow the experts into their submodule.
     return plain.replace(".experts.routed_experts.", ".experts.")
 
