@@ -1,13 +1,13 @@
 """vLLM judges a class that no family has tested while the job is planned."""
 
 import pytest
-import torch
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.engine.patches import Patches
 from quantcal_worker.stages.check import check
 from tests.support import breaking
-from tests.support.jobs import load_spec
+from tests.support.jobs import artifact, load_spec, run_here
 from tests.support.models import configure, write_tiny_model
 from tests.support.strangers import write_stranger_job
 
@@ -32,8 +32,9 @@ def refusal(source, **sections):
 
 
 def test_a_class_that_vllm_lacks_is_refused(tmp_path):
-    message = refusal(mistral(tmp_path, architectures=["NovelForCausalLM"]))
-    assert message.endswith("['NovelForCausalLM'] are not supported for now.")
+    message = refusal(mistral(tmp_path, model_type="xglm", architectures=["XGLMForCausalLM"]))
+    assert "['XGLMForCausalLM'] are not supported for now." in message
+    assert "LlamaForCausalLM" not in message
 
 
 def test_a_tensor_that_vllm_needs_is_named(tmp_path):
@@ -41,13 +42,26 @@ def test_a_tensor_that_vllm_needs_is_named(tmp_path):
     assert "layers.1.post_attention_layernorm.weight" in refusal(source)
 
 
-def test_a_draft_that_vllm_lacks_must_be_ignored_and_is_not_calibrated(tmp_path):
-    def add_draft(tensors):
-        tensors["model.layers.2.mlp.down_proj.weight"] = torch.ones(128, 256).bfloat16()
-
-    source = mistral(tmp_path, add_draft, num_nextn_predict_layers=1)
+def test_a_draft_that_vllm_cannot_load_is_left_uncalibrated(tmp_path):
+    source = write_tiny_model(tmp_path / "source", "deepseek_v3")
+    configure(source, model_type="deepseek_v2", architectures=["DeepseekV2ForCausalLM"])
     job = planned(source)
     assert not job.plan.engine.mtp
     assert not job.plan.verification.baseline.draft
-    assert "generic adapter" in job.layout.plan.remarks[-1]
     assert not [note for note in job.plan.notes if "unchecked" in note]
+    assert "an MTP layer that vLLM cannot load" in refusal(source, calibration={"mtp": "enabled"})
+
+
+def test_a_module_that_is_never_called_is_left_out_if_it_is_not_needed(tmp_path, monkeypatch):
+    idle, attach = "model.layers.1.self_attn.o_proj", Patches.before
+
+    def all_but_one(patches, owner, *arguments):
+        if getattr(owner, "prefix", "") != idle:
+            attach(patches, owner, *arguments)
+
+    monkeypatch.setattr(Patches, "before", all_but_one)
+    sections = {"quantization": {"scheme": "fp8-static", "ignore": [idle]}}
+    sections["verification"] = {"enabled": False}
+    output = run_here(write_stranger_job(tmp_path, mistral(tmp_path), **sections))
+    outputs = [key for key in artifact(output, "activation_stats.json") if "o_proj" in key]
+    assert outputs == ["model.layers.0.self_attn.o_proj"]

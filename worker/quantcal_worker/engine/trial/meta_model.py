@@ -34,7 +34,11 @@ _OF_THE_TRIAL: Final = re.compile(
     re.IGNORECASE,
 )
 """An error with such words may be about this machine, or about tensors that have no data."""
-_LONG_LISTS: Final = re.compile(r" (Supported architectures:|The available parameters).*", re.S)
+_CLUTTER: Final = re.compile(
+    r"^1 validation error.*?Value error, "
+    r"| (Supported architectures:|The available parameters|\[type=).*",
+    re.DOTALL,
+)
 
 
 class _WithoutData(TorchDispatchMode):
@@ -121,5 +125,5 @@ def _is_quantized(module: Any) -> bool:
 
 
 def _failed(sites: dict[str, bool], error: Exception, *, may_conclude: bool = True) -> Trial:
-    text = f"{type(error).__name__}: {one_line(_LONG_LISTS.sub('', str(error)), 500)}"
+    text = f"{type(error).__name__}: {one_line(_CLUTTER.sub('', str(error)), 500)}"
     return Trial(sites, text, may_conclude and not _OF_THE_TRIAL.search(text))
