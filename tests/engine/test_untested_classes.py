@@ -13,7 +13,7 @@ from tests.support.strangers import write_stranger_job
 
 
 def mistral(folder, edit=None, **settings):
-    source = write_tiny_model(folder / "source", "llama", edit=edit)
+    source = write_tiny_model(folder / "source", "llama", edit=edit, num_key_value_heads=4)
     own = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     configure(source, **own | settings)
     return source

@@ -1,9 +1,14 @@
 """Compares a quantization plan with the modules that vLLM builds for its checkpoint."""
 
+import re
+from typing import Final
+
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.engine.trial import Trial
 from quantcal_worker.model.names import cache_site, site_of
 from quantcal_worker.quantization.plan import QuantizationPlan
+
+_OTHER_SETTINGS: Final = "Add the module to quantization.ignore, or try another scheme or format"
 
 
 def why_unmatched(
@@ -17,7 +22,11 @@ def why_unmatched(
     failed = trial.error if trial.is_conclusive else None
     if trial.sites and (problem := _why_sites_differ(plan, trial, unserved, is_served)):
         return problem
-    return failed and f"vLLM could not load the checkpoint: {failed}"
+    if not failed:
+        return None
+    is_of_a_cache = plan.kv_scales and re.search(r"\b[kv]_scale", failed)
+    advice = "Remove quantization.kvCache" if is_of_a_cache else _OTHER_SETTINGS
+    return f"vLLM could not load the checkpoint: {failed.rstrip('.')}. {advice}"
 
 
 def _why_sites_differ(
@@ -53,4 +62,6 @@ def _why_sites_differ(
         )
     if missing := [site for site in caches if site not in built]:
         return f"vLLM's language model has no {and_more(missing)}. Remove quantization.kvCache"
+    if is_served and not trial.error and (lost := [site for site in caches if not built[site]]):
+        return f"vLLM would not load the scale of {and_more(lost)}. Remove quantization.kvCache"
     return None

@@ -72,7 +72,7 @@ def _check_checkpoint(spec: Spec, layout: Layout, draft: bool, images: ImageInpu
     is_served = not layout.format.unknown_to_vllm(quantization)
     if is_served:
         extra = layout.format.engine_arguments(quantization)
-        trial = _try(spec, source, layout.config, _checkpoint_tensors(layout), draft, images, extra)
+        trial = _try(spec, source, *_planned_checkpoint(layout), draft, images, extra)
     else:
         trial = _try_source(spec, source, draft=draft, images=images)
     unserved = source.config.draft_prefixes(except_served=draft)
@@ -83,8 +83,15 @@ def _check_checkpoint(spec: Spec, layout: Layout, draft: bool, images: ImageInpu
     return trial
 
 
-def _checkpoint_tensors(layout: Layout) -> dict[str, TensorMeta]:
-    return {name: meta for shard in layout.shards for name, meta in layout.tensors(shard).items()}
+def _planned_checkpoint(layout: Layout) -> tuple[dict[str, Any], dict[str, TensorMeta]]:
+    """Returns its config and tensors, with KV scales by tensor: calibration counts the heads."""
+    plan, format_ = layout.plan, layout.format
+    tensors = {name: meta for each in layout.shards for name, meta in layout.tensors(each).items()}
+    for attention, side in plan.kv_scales:
+        name = format_.KV_TENSOR.format(attention=attention, side=side)
+        tensors[name] = TensorMeta(DTYPES["F32"], (1,))
+    by_tensor = plan.replace(kv_cache=dict.fromkeys(plan.kv_cache, "per-tensor"))
+    return layout.config | format_.config(by_tensor), tensors
 
 
 def _try_source(

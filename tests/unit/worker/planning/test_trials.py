@@ -25,7 +25,9 @@ def plan(job, model, monkeypatch):
     def with_trial(trial, **quantization):
         found = iter([Trial(dict.fromkeys(SITES, False)), trial])
         monkeypatch.setattr(trials, "run_trial", lambda *_: next(found))
-        return check(load_spec(job(quantization={"scheme": "fp8-static"} | quantization))).plan
+        sections = {"quantization": {"scheme": "fp8-static"} | quantization}
+        sections["calibration"] = {"kvCache": {"granularity": "per-tensor"}}
+        return check(load_spec(job(**sections))).plan
 
     return with_trial
 
@@ -65,3 +67,10 @@ def test_the_generic_adapter_says_that_it_does_not_smooth(job, model):
     configure(model, model_type="other", architectures=["OtherForCausalLM"])
     remarks = check(load_spec(job(quantization={"scheme": "w4a16"}))).layout.plan.remarks
     assert [note for note in remarks if "generic adapter" in note and "smoothing" in note]
+
+
+def test_a_kv_scale_that_vllm_would_drop_is_refused(plan):
+    caches = [f"model.layers.{n}.self_attn.attn.{side}_cache" for n in (0, 1) for side in "kv"]
+    assert plan(Trial(SITES | dict.fromkeys(caches, True)), kvCache={}).units
+    with pytest.raises(StageError, match=f"would not load the scale of {caches[0]} and 3 more"):
+        plan(Trial(SITES | dict.fromkeys(caches, False)), kvCache={})

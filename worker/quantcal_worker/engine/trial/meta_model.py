@@ -67,6 +67,16 @@ class _MetaLoader(TrackingLoader):
         with self._mode:
             super().load_weights(model, model_config)
 
+    def track_weights_loading(self, model: Any, loaded: set[str] | None, **rest: Any) -> None:
+        """Marks each cache whose scale is dropped, which vLLM does not count as an error."""
+        if loaded is not None:
+            named = dict(model.named_parameters(remove_duplicate=False))
+            filled = {id(named[name]) for name in loaded & named.keys()}
+            for module in model.modules():
+                if isinstance(module, Attention) and hasattr(module, "k_scale"):
+                    module.lacks_scales = id(module.k_scale) not in filled
+        super().track_weights_loading(model, loaded, **rest)
+
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for name, (dtype, shape) in self._tensors.items():
             self._mode.loading = name
@@ -87,13 +97,12 @@ def try_loading(arguments: Arguments, tensors: dict[str, TensorMeta] | None) -> 
             # Code that was written for a GPU fails in any way without one, often with no message.
             lacks_a_setting = isinstance(getattr(error, "obj", None), PreTrainedConfig)
             return _failed({}, error, may_conclude=lacks_a_setting or isinstance(error, ValueError))
-        sites = dict(_sites([model for model, _ in models]))
         try:
             for model, model_config in models if tensors else ():
                 _MetaLoader(tensors or {}).load_weights(model, model_config)
         except Exception as error:
-            return _failed(sites, error)
-    return Trial(sites)
+            return _failed(_sites(models), error)
+    return Trial(_sites(models))
 
 
 def _build(config: Any, store: str) -> list[tuple[Any, Any]]:
@@ -108,16 +117,19 @@ def _build(config: Any, store: str) -> list[tuple[Any, Any]]:
         return [(initialize_model(whole, model_config=own), own) for whole, own in wanted]
 
 
-def _sites(models: list[Any]) -> Iterator[tuple[str, bool]]:
-    for key, module in modules_by_key(models):
+def _sites(models: list[tuple[Any, Any]]) -> dict[str, bool]:
+    sites = {}
+    for key, module in modules_by_key(model for model, _ in models):
         if isinstance(module, LinearBase | torch.nn.Linear):
-            yield key, _is_quantized(module)
+            sites[key] = _is_quantized(module)
         elif isinstance(module, MoERunner):
             for matmul in ("gate_up_proj", "down_proj"):
-                yield f"{key}.{matmul}", _is_quantized(module.routed_experts)
+                sites[f"{key}.{matmul}"] = _is_quantized(module.routed_experts)
         elif isinstance(module, Attention):
             for side in "kv":
-                yield cache_key(key, side), module.kv_cache_dtype.startswith("fp8")
+                is_fp8 = module.kv_cache_dtype.startswith("fp8")
+                sites[cache_key(key, side)] = is_fp8 and not getattr(module, "lacks_scales", False)
+    return sites
 
 
 def _is_quantized(module: Any) -> bool:
