@@ -48,7 +48,7 @@ def can_run_flashinfer() -> bool:
     """
     if find_spec("flashinfer_cubin") and find_spec("flashinfer_jit_cache"):
         return True
-    return bool(shutil.which("ninja")) and has_toolkit()
+    return bool(find_spec("flashinfer") and shutil.which("ninja")) and has_toolkit()
 
 
 def hide_unusable_kernels() -> None:

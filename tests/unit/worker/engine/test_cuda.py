@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import subprocess
+import sys
 from importlib.metadata import distribution
 
 import pytest
@@ -13,6 +14,7 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.calibration.rank import Rank, fetch_model
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import cuda_toolkit, devices, environment
+from quantcal_worker.engine.arguments import kernel_choices
 from quantcal_worker.engine.failures import NoKernelError, explained_start
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.stages import pipeline
@@ -30,6 +32,12 @@ TOO_OLD = (
     "NVIDIA driver 535.183.01 supports CUDA 12.2, but torch is built for CUDA 13.0, which needs "
     "driver 580 or newer"
 )
+
+
+@pytest.fixture(autouse=True)
+def _flashinfer_is_installed(monkeypatch):
+    """Our plugin hides it for good, if an earlier test has imported vLLM for a GPU."""
+    monkeypatch.delitem(sys.modules, "flashinfer", raising=False)
 
 
 @pytest.fixture
@@ -163,6 +171,13 @@ def test_flashinfer_needs_a_whole_toolkit(tmp_path, monkeypatch, release, progra
     folder = write_toolkit(tmp_path / "cuda", release, programs)
     monkeypatch.setattr(os, "environ", {"PATH": str(folder / "bin")})
     assert cuda_toolkit.can_run_flashinfer() == usable
+
+
+def test_a_toolkit_without_flashinfer_leaves_a_gated_delta_net_to_triton(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": str(write_toolkit(tmp_path / "cuda") / "bin")})
+    assert kernel_choices() == {}
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert kernel_choices() == {"gdn_prefill_backend": "triton"}
 
 
 @pytest.mark.parametrize(
