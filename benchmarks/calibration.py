@@ -1,6 +1,7 @@
 """Times calibration beside plain vLLM prefill and AngelSlim, in one engine on one GPU.
 
 Usage: python -m benchmarks.calibration [WORKLOAD ...] [--variants NAME ...] [--prompts N ...]
+    [--profile]
 
 The workload `tiny` also runs on a CPU.
 """
@@ -11,12 +12,14 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from benchmarks import angelslim_peer
 from benchmarks.workloads import DEVICE, TINY, WORKLOADS, enliven
@@ -25,6 +28,7 @@ from quantcal_worker.calibration.rank import Rank
 from quantcal_worker.stages.prepare import prepare
 
 ROUNDS = 3
+KERNELS_SHOWN = 12
 CHOICES = WORKLOADS | {"tiny": TINY}
 PLAIN = "plain prefill"
 VARIANTS = {
@@ -49,7 +53,7 @@ def planned_rank(model, rows, prompts, variant, output):
         {
             "model": {"uri": str(model)},
             "dataset": {"uri": str(rows), "samples": prompts},
-            "engine": {"device": DEVICE, "dummyWeights": True, "gpuMemoryUtilization": 0.75},
+            "engine": {"device": DEVICE, "dummyWeights": True, "gpuMemoryUtilization": 0.85},
             "calibration": calibration_of(variant, prompts),
             "output": {"uri": str(output)},
         }
@@ -86,7 +90,7 @@ def seconds(action, *arguments):
     return time.perf_counter() - start
 
 
-def measure(name, variants, counts):
+def measure(name, variants, counts, profiles=False):
     counts = counts or [CHOICES[name].prompts]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -108,6 +112,8 @@ def measure(name, variants, counts):
                 if "angelslim" in variants:
                     times["angelslim"] = [time_angelslim(replica.llm, samples[:count])]
                 report(f"{name}, {count} prompts,", times)
+                if profiles:
+                    profile(replica.llm, samples[:count], ranks)
 
 
 def time_angelslim(llm, samples):
@@ -126,6 +132,29 @@ def take_turns(llm, samples, ranks):
     return {variant: taken[1:] for variant, taken in times.items()}  # The first round compiles.
 
 
+def profile(llm, samples, ranks):
+    """Shows each variant's time that the device is idle, and the kernels that it adds."""
+    taken, plain = kernel_seconds(prefill, llm, samples)
+    print(f"  {PLAIN}: idle for {taken - plain.total():.3f} s of {taken:.3f} s")
+    for variant, rank in ranks.items():
+        with hooked(rank):
+            taken, kernels = kernel_seconds(calibrate, rank)
+        print(f"  {VARIANTS[variant]}: idle for {taken - kernels.total():.3f} s of {taken:.3f} s")
+        for kernel, added in (kernels - plain).most_common(KERNELS_SHOWN):
+            print(f"    {added:7.4f} s more in {kernel[:70]}", flush=True)
+
+
+def kernel_seconds(action, *arguments):
+    """Returns the time taken, and each kernel's. On a CPU, torch's operators stand for kernels."""
+    activity = ProfilerActivity.CUDA if DEVICE == "cuda" else ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[activity]) as profiler:
+        taken = seconds(action, *arguments)
+    field = "self_device_time_total" if DEVICE == "cuda" else "self_cpu_time_total"
+    return taken, Counter(
+        {each.key: getattr(each, field) / 1e6 for each in profiler.key_averages()}
+    )
+
+
 def report(name, times):
     plain = statistics.median(times[PLAIN])
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "a CPU"
@@ -142,11 +171,12 @@ def main(arguments=None):
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(CHOICES))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--prompts", nargs="+", type=int, help="by default, the workload's own")
+    parser.add_argument("--profile", action="store_true", help="show where the time goes")
     options = parser.parse_args(arguments)
     if unknown := set(options.workloads) - CHOICES.keys():
         parser.error(f"there is no workload {unknown.pop()}")
     *first, last = options.workloads or WORKLOADS
-    settings = options.variants, options.prompts
+    settings = options.variants, options.prompts, options.profile
     for workload in first:
         # The end of a process is what surely frees the GPU's memory for the next workload.
         spawning = multiprocessing.get_context("spawn")

@@ -66,6 +66,48 @@ HY3_SLICE = HY3 | {
     "num_key_value_heads": 1,
 }
 
+# Three layers in four have a gated delta net in place of attention.
+QWEN3_5_397B = {
+    "model_type": "qwen3_5_moe_text",
+    "head_dim": 256,
+    "hidden_size": 4096,
+    "linear_key_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 64,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 32768,
+    "moe_intermediate_size": 1024,
+    "mtp_num_hidden_layers": 0,
+    "num_attention_heads": 32,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "num_key_value_heads": 2,
+    "shared_expert_intermediate_size": 1024,
+    "vocab_size": 248320,
+}
+QWEN3_5_35B = QWEN3_5_397B | {
+    "hidden_size": 2048,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "shared_expert_intermediate_size": 512,
+}
+
+
+def _qwen3_5(text, layers):
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    kinds = [*["linear_attention"] * 3, "full_attention"] * (layers // 4)
+    text = text | {"num_hidden_layers": layers, "layer_types": kinds, "rope_parameters": rope}
+    return {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "model_type": "qwen3_5_moe",
+        "dtype": "bfloat16",
+        "text_config": text,
+    }
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -78,7 +120,8 @@ class Workload:
         model, rows = folder / "source", folder / "rows.jsonl"
         model.mkdir()
         (model / "config.json").write_text(json.dumps(self.config))
-        vocabulary, generator = range(self.config["vocab_size"]), random.Random(0)
+        text = self.config.get("text_config", self.config)
+        vocabulary, generator = range(text["vocab_size"]), random.Random(0)
         samples = [generator.choices(vocabulary, k=self.tokens) for _ in range(self.prompts)]
         return model, write_rows(rows, samples), samples
 
@@ -87,6 +130,8 @@ WORKLOADS = {
     "llama-3-8b": Workload(LLAMA_3_8B, prompts=32),
     "hy3-width": Workload(HY3 | {"num_hidden_layers": 6}, prompts=128),
     "hy3-tp16-slice": Workload(HY3_SLICE, prompts=32),
+    "qwen3.5-397b-width": Workload(_qwen3_5(QWEN3_5_397B, layers=4), prompts=128),
+    "qwen3.5-35b-width": Workload(_qwen3_5(QWEN3_5_35B, layers=16), prompts=128),
 }
 TINY = Workload(TINY_LLAMA, prompts=8, tokens=16)
 
@@ -132,4 +177,5 @@ def enliven(model):
         if weight.ndim > 1:
             weight.normal_(std=1 if "embed" in name else 0.01)
         else:
+            # A zero-centred norm then doubles its input, which is as lively.
             weight.fill_("norm" in name)

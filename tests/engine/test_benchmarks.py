@@ -52,7 +52,7 @@ def test_every_benchmark_has_a_test():
 
 
 def test_the_calibration_benchmark_times_every_variant_and_the_peer(printed_by):
-    printed = printed_by(calibration, "tiny")
+    printed = printed_by(calibration, "tiny", "--profile")
     assert "tiny, 8 prompts, on a CPU" in printed
     assert all(label in printed for label in ("plain prefill", "per head", "channel", "AngelSlim"))
     lines = figures(r"# s \(# to #\) +#x", printed)
