@@ -17,7 +17,7 @@ image = $(REGISTRY)/quantcal-$(1):$(TAG)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint test-quick test-browser test-engine test-cluster test-kueue test-gpu format
-.PHONY: test-storage test-queue-1 test-queue-2 test-slow test-install test-images
+.PHONY: test-storage test-queue-1 test-queue-2 test-slow test-families test-install test-images
 .PHONY: images operator-image worker-image base-image push chart
 
 setup: .venv/.installed
@@ -69,6 +69,10 @@ test-cluster: setup
 test-slow: setup
 	$(PYTEST) tests/slow
 	$(PYTEST) tests/cluster -m slow
+
+# Not part of `make test`, which runs three of the families.
+test-families: setup
+	$(PYTEST) tests/families
 
 # Not part of `make test`: building Kueue takes over 10 CPU-minutes.
 test-kueue: setup

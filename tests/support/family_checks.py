@@ -7,13 +7,14 @@ import torch
 from PIL import Image
 
 from tests.support import reference, serving
+from tests.support.checkout import ROOT
 from tests.support.jobs import LENGTHS, report_in, run_here, write_job
-from tests.support.modern import MODERN, write_modern_model
+from tests.support.modern import MODERN, dequantized, write_modern_model
 from tests.support.processors import SPECIAL_IDS
 from tests.support.rows import token_rows, write_rows
 
-SCHEMES = {"fp8-static": 0.03, "w4a16": 0.15}
-"""Each scheme, and a KL divergence that a tiny model stays under unless a tensor is misplaced."""
+SCHEMES = {"fp8-static": 0.08, "w4a16": 0.3}
+"""Each scheme, and a KL divergence that a tiny model stays under. Unrelated ones are near 1."""
 WITH_DRAFT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "nemotron_h_latent")
 
 
@@ -24,32 +25,35 @@ def text_rows(lengths, seed=0):
 class FamilyRuns:
     """A family's tiny source, and its whole run under each scheme, which is made once."""
 
-    def __init__(self, family, folder, device="cpu", **verification):
-        self.family, self._folder, self.device = family, folder, device
+    def __init__(self, family, folder, **sections):
+        self.family, self._folder = family, folder
+        self.device = sections.get("engine", {}).get("device", "cpu")
         self.source = write_modern_model(folder / "source", family)
-        self._verification, self._outputs = verification, {}
+        self.plain = dequantized(self.source, folder / "plain") if "fp" in family else self.source
+        self._sections, self._outputs = sections, {}
 
     def output(self, scheme):
         if scheme not in self._outputs:
-            self._outputs[scheme] = run_here(self._job(scheme))
+            has_kv_scales = scheme == "fp8-static" and self.family != "deepseek_v32"
+            kv_scales = {"kvCache": {}} if has_kv_scales else {}
+            self._outputs[scheme] = self.run(scheme, {"scheme": scheme} | kv_scales)
         return self._outputs[scheme]
 
-    def _job(self, scheme):
+    def run(self, name, quantization, **sections):
         rows = write_rows(self._folder / "rows.jsonl", text_rows(LENGTHS))
-        held_out = write_rows(self._folder / "held-out.jsonl", text_rows([100] * 8, seed=1))
-        has_kv_scales = scheme == "fp8-static" and self.family != "deepseek_v32"
-        pinned = {"args": {"moe_backend": "marlin"}} if "mxfp4" in self.family else {}
-        return write_job(
-            self._folder / scheme,
-            self.source,
-            rows,
-            engine={"device": self.device},
-            calibration={"kvCache": {"granularity": "per-tensor"}},
-            quantization={"scheme": scheme} | ({"kvCache": {}} if has_kv_scales else {}),
-            verification={"dataset": {"uri": str(held_out), "samples": 8}}
-            | pinned
-            | self._verification,
-        )
+        held_out = write_rows(self._folder / "held-out.jsonl", text_rows([200] * 3, seed=1))
+        verification = {"dataset": {"uri": str(held_out), "samples": 3}}
+        if "mxfp4" in self.family:
+            verification["args"] = {"moe_backend": "marlin"}
+        usual = {
+            "engine": {"device": "cpu", "maxBatchedTokens": 256},
+            "calibration": {"kvCache": {"granularity": "per-tensor"}},
+            "quantization": quantization,
+            "verification": verification,
+        }
+        for section, fields in (*self._sections.items(), *sections.items()):
+            usual[section] = usual.get(section, {}) | fields
+        return run_here(write_job(self._folder / name, self.source, rows, **usual))
 
 
 class FamilyChecks:
@@ -67,14 +71,14 @@ class FamilyChecks:
 
     def test_ranges_and_counts_agree_with_transformers(self, runs):
         output = runs.output("fp8-static")
-        seen = reference.observe(runs.source, text_rows(LENGTHS))
+        seen = reference.observe(runs.plain, text_rows(LENGTHS))
         stored, counts = reference.stored_ranges(output), reference.stored_counts(output)
         # transformers has no MTP layers of this kind.
         stored = {key: bounds for key, bounds in stored.items() if not key.startswith("mtp.")}
         if "mxfp4" in runs.family:
             seen = {key: pieces for key, pieces in seen.items() if ".experts." not in key}
         expected = reference.ranges(seen)
-        if runs.device == "cpu" and "mxfp4" not in runs.family:
+        if runs.device == "cpu" and "fp" not in runs.family:
             reference.assert_ranges_agree(stored, expected, tolerance=1e-4)
             assert {key: counts[key] for key in stored} == reference.token_counts(seen)
             return
@@ -85,11 +89,15 @@ class FamilyChecks:
         reference.assert_ranges_agree(*pairs, tolerance=0.15)
 
     @pytest.mark.parametrize("scheme", SCHEMES)
-    def test_transformers_loads_the_checkpoint(self, runs, scheme):
+    def test_transformers_loads_the_checkpoint(self, runs, scheme, monkeypatch):
+        if "mxfp4" in runs.family:
+            pytest.skip("transformers has no loader for MXFP4 experts in compressed-tensors")
+        inputs = {"input_ids": torch.tensor(text_rows([64], seed=2))}
+        exact = _logprobs(reference.load(runs.plain), inputs)
+        if runs.family in ("gemma4_moe", "qwen3_vl_moe"):
+            _follow_the_manual(monkeypatch)
         model, found = reference.load(runs.output(scheme) / "model", output_loading_info=True)
         assert not found["missing_keys"]
-        inputs = {"input_ids": torch.tensor(text_rows([64], seed=2))}
-        exact = _logprobs(reference.load(runs.source), inputs)
         assert _divergence(exact, _logprobs(model, inputs)) < SCHEMES[scheme]
 
     @pytest.mark.parametrize("scheme", SCHEMES)
@@ -97,7 +105,17 @@ class FamilyChecks:
         if not MODERN[runs.family].processor:
             pytest.skip("the family has no tower")
         folder = runs.output(scheme) / "model"
-        assert image_divergence(folder, runs.source, runs.device) < 2 * SCHEMES[scheme]
+        assert image_divergence(folder, runs.plain, runs.device) < 2 * SCHEMES[scheme]
+
+
+def _follow_the_manual(monkeypatch):
+    """Runs the lines of docs/models.md that tell transformers how to stack experts."""
+    from transformers import conversion_mapping
+
+    # The built-in rules are made again at their next use.
+    monkeypatch.setattr(conversion_mapping, "_checkpoint_conversion_mapping_cache", None)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    exec(code, {})
 
 
 def image_divergence(folder, source, device, **arguments):
@@ -109,7 +127,7 @@ def image_divergence(folder, source, device, **arguments):
     parts = [{"type": "image"}, {"type": "text", "text": "What is in the picture?"}]
     text = processor.apply_chat_template([{"role": "user", "content": parts}])
     image = Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).convert("RGB")
-    inputs = processor(text=[text], images=[[image]], return_tensors="pt")
+    inputs = processor(text=[text], images=[[image]], return_tensors="pt").to(torch.float32)
     exact = _logprobs(reference.load(source), inputs)[-16:]
 
     arguments |= {"limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}}

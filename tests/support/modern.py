@@ -1,5 +1,7 @@
 """Writes tiny random models of the families that transformers builds, laid out as published."""
 
+import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +19,7 @@ LIKE_QWEN = SPARSE | {"num_experts": EXPERTS, "shared_expert_intermediate_size":
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 64,
-    "linear_key_head_dim": 32,
+    "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -61,6 +63,7 @@ def _qwen_vision(text, rotary_sections, deepstack=()):
 def _gemma4(**text):
     text = TEXT | LOCAL_THEN_GLOBAL | {"global_head_dim": 64} | text
     tower = TOWER | {"num_key_value_heads": 4, "head_dim": 32, "position_embedding_size": 1024}
+    tower |= {"default_output_length": 70}
     ids = processors.token_ids(processors.GEMMA4_TOKENS, "_id")
     ids["eoa_token_index"] = ids.pop("eoa_token_id")
     config = {"text_config": text, "vision_config": tower, **ids}
@@ -104,8 +107,18 @@ def _stack(tensors):
     stack_experts(tensors, "experts.gate_up_proj", "experts.down_proj")
 
 
-def _transpose(tensors):
+def transpose_stacks(tensors):
     tensors |= {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}
+
+
+def _to_block_fp8(tensors):
+    """Each block's scale is a power of two, so that bfloat16 holds the values exactly."""
+    for name in [name for name in tensors if re.search(r"layers.*_(proj|qkv|z)(.weight)?$", name)]:
+        *experts, rows, columns = tensors[name].shape
+        scales = torch.randint(-10, -6, (*experts, rows // 128, columns // 128)).float().exp2()
+        spread = scales.repeat_interleave(128, -1).repeat_interleave(128, -2)
+        tensors[name] = (tensors[name] / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
 
 
 def _to_mxfp4(tensors):
@@ -141,6 +154,23 @@ MODERN = {
         processors.qwen,
         (_qwen_draft, _stack),
     ),
+    "qwen3_5_moe_fp8": Recipe(
+        "Qwen3_5MoeForConditionalGeneration",
+        _qwen_vision(TEXT | DELTA_NET | LIKE_QWEN, [3, 3, 2]),
+        processors.qwen,
+        (_stack, _to_block_fp8),
+        {
+            "quantization_config": {
+                "quant_method": "fp8",
+                "activation_scheme": "dynamic",
+                "weight_block_size": [128, 128],
+                "modules_to_not_convert": [
+                    *(f"model.language_model.layers.0.linear_attn.in_proj_{end}" for end in "ab"),
+                    *("model.visual", "lm_head", "mlp.gate", "shared_expert_gate"),
+                ],
+            }
+        },
+    ),
     "qwen3_next": Recipe(
         "Qwen3NextForCausalLM", TEXT | DELTA_NET | LIKE_QWEN, edits=(_qwen_draft,)
     ),
@@ -149,9 +179,16 @@ MODERN = {
     ),
     "qwen3_vl_moe": Recipe(
         "Qwen3VLMoeForConditionalGeneration",
-        _qwen_vision(TEXT | SPARSE | {"num_experts": EXPERTS}, [6, 5, 5], [0]),
+        # transformers could not tell that a square stack is transposed.
+        _qwen_vision(
+            TEXT
+            | SPARSE
+            | {"num_experts": EXPERTS, "moe_intermediate_size": 256, "norm_topk_prob": True},
+            [6, 5, 5],
+            [0],
+        ),
         processors.qwen,
-        (_transpose,),
+        (transpose_stacks,),
     ),
     "gemma3": Recipe(
         "Gemma3ForConditionalGeneration",
@@ -294,9 +331,26 @@ def write_model(folder, recipe):
 
 def _draw(name, values):
     """With transformers' own small weights a block would change little, and so hide a fault."""
-    if values.ndim in (2, 3) and "embed" not in name and "conv" not in name:
+    if values.ndim in (2, 3) and "conv" not in name:
         values.normal_(0, HIDDEN**-0.5)
     elif name.endswith("bias"):
         values += torch.randn_like(values) / 20
     elif values.ndim == 1 and "norm" in name:
         values += torch.randn_like(values) / 4
+
+
+def dequantized(source, folder):
+    """Returns a copy of a block-FP8 or MXFP4 source with the values that it stands for."""
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    for name in [name.removesuffix("_scale_inv") for name in tensors if "_scale_inv" in name]:
+        spread = tensors.pop(f"{name}_scale_inv").repeat_interleave(128, -1)
+        tensors[name] = tensors[name].float() * spread.repeat_interleave(128, -2)
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        packed = (tensors.pop(f"{name}_{part}") for part in ("blocks", "scales"))
+        tensors[name] = convert_moe_packed_tensors(*packed).contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    configure(folder, quantization_config=None)
+    return folder

@@ -63,7 +63,9 @@ def observe(folder, samples):
         parent, _, leaf = names[module].rpartition(".")
         if leaf == "experts":
             _watch_experts(module, parent, model.get_submodule(parent), seen)
-        elif isinstance(module, torch.nn.Linear) and ".indexer" not in parent:
+        elif isinstance(module, torch.nn.Linear) and not re.search(
+            "indexer|lm_head", names[module]
+        ):
             is_folded = hasattr(model.get_submodule(parent), FOLDED_INTO_THOSE.get(leaf, "-"))
             if not is_folded:
                 _watch_linear(module, seen[f"{parent}.{LEAVES.get(leaf, leaf)}"])

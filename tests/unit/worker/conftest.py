@@ -1,5 +1,7 @@
+import os
 import signal
-from functools import partial
+from functools import cache, partial
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -10,12 +12,20 @@ from quantcal_worker.planning import trials
 from tests.support.injected import Engines
 from tests.support.jobs import LENGTHS, write_job
 from tests.support.models import write_tiny_model
+from tests.support.modern import write_modern_model
 from tests.support.rows import write_token_rows
 
 
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTCAL_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Planning a job on a CPU hides the GPUs, and a later test may pretend to have one."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +60,9 @@ def quantcal():
     handler = signal.getsignal(signal.SIGTERM)
     yield lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="session")
+def modern_model(tmp_path_factory):
+    """Returns a family's tiny source, which is written once. Tests must not change it."""
+    return cache(lambda family: write_modern_model(tmp_path_factory.mktemp(family), family))

@@ -10,7 +10,7 @@ from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.quantization.channel_stats import LayerStats
 from quantcal_worker.quantization.layout import LayerPlan, Layout
-from quantcal_worker.quantization.plan import SmoothingMapping
+from quantcal_worker.quantization.plan import QuantizationPlan, SmoothingMapping
 from quantcal_worker.quantization.smoothquant import choose_scales
 
 _SAMPLED_MODULES: Final = 8
@@ -25,6 +25,23 @@ class SmoothingScales:
     """A module's columns are multiplied by these."""
     offsets: dict[str, int] = field(default_factory=dict)
     """What a norm adds to its weight before it multiplies."""
+
+    def add(
+        self,
+        mapping: SmoothingMapping,
+        scales: torch.Tensor,
+        plan: QuantizationPlan,
+        weights: WeightReader,
+    ) -> None:
+        """Divides the input of the mapping's readers by `scales`."""
+        # A module that is stored fused has the gate's rows first, and those stay as they are.
+        gates = scales.new_ones(
+            weights.tensors[f"{mapping.smooth_layer}.weight"].shape[0] - len(scales)
+        )
+        self.outputs[mapping.smooth_layer] = torch.cat([gates, scales ** (1 / mapping.power)])
+        self.offsets[mapping.smooth_layer] = mapping.offset
+        readers = (*plan.members_of(mapping.balance_layers), *mapping.routers)
+        self.inputs.update(dict.fromkeys(readers, scales))
 
     def folded(self, name: str, values: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
         """Returns these rows of the named tensor, in float32 if any scale applies to it."""
@@ -57,10 +74,7 @@ def smoothing_scales(
     scales, found = SmoothingScales(), compute.pool.map(choose, layer.smoothing)
     for mapping, chosen in zip(layer.smoothing, found, strict=True):
         if chosen is not None:
-            scales.outputs[mapping.smooth_layer] = _of_outputs(chosen, mapping, layout.weights)
-            scales.offsets[mapping.smooth_layer] = mapping.offset
-            readers = (*plan.members_of(mapping.balance_layers), *mapping.routers)
-            scales.inputs.update(dict.fromkeys(readers, chosen))
+            scales.add(mapping, chosen, plan, layout.weights)
     return scales
 
 
@@ -69,14 +83,6 @@ def _sample(readers: Sequence[str], weights: WeightReader) -> torch.Tensor:
     share = _SAMPLED_ROWS // len(names)
     rows = (range(min(share, weights.tensors[name].shape[0])) for name in names)
     return torch.cat([weights.load(n, r).float() for n, r in zip(names, rows, strict=True)])
-
-
-def _of_outputs(
-    scales: torch.Tensor, mapping: SmoothingMapping, weights: WeightReader
-) -> torch.Tensor:
-    """A module that is stored fused has the gate's rows first, and those stay as they are."""
-    rows = weights.tensors[f"{mapping.smooth_layer}.weight"].shape[0]
-    return torch.cat([scales.new_ones(rows - len(scales)), scales ** (1 / mapping.power)])
 
 
 def _lossless(

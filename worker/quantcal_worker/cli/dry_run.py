@@ -12,10 +12,11 @@ from quantcal_api.spec import Spec
 from quantcal_api.stages import STAGES, Stage, stages_of
 from quantcal_worker.common.redact import printable
 from quantcal_worker.common.sizes import format_size
-from quantcal_worker.planning.memory import footprints
+from quantcal_worker.planning.memory import footprints, gpu_bytes, usable_bytes
 from quantcal_worker.stages.check import check, size_in_words, summarize
 
 _FILES_NAMED = 4
+_USUAL_GPU = "80Gi"
 
 
 class Child(ApiModel):
@@ -34,6 +35,10 @@ class DryRun(PlanSummary):
     """The most GPUs that the job holds at once in a cluster."""
     weight_bytes_per_device: dict[str, int]
     """The weights that each device holds, of the source and of the checkpoint."""
+    gpu_bytes: int
+    """The memory of one GPU: `parallelism.gpuMemory`, or else that of an H100."""
+    fewest_gpus: dict[str, int | None]
+    """The smallest tensor-parallel size at which such GPUs hold each model's weights, if any."""
     dataset_files: dict[str, int]
     """The number of calibration samples from each file."""
     verification_tokens: int | None = None
@@ -45,7 +50,7 @@ class DryRun(PlanSummary):
 
 
 def dry_run(spec: Spec) -> DryRun:
-    job = check(spec)
+    job = check(spec, is_dry_run=True)
     summary, planned = summarize(job), job.plan.verification
     children = [child for stage in stages_of(spec) for child in _children(stage, spec, summary)]
     models = footprints(
@@ -55,10 +60,17 @@ def dry_run(spec: Spec) -> DryRun:
         job.planned_layout,
         "cpu" if spec.engine.device == "cpu" else "cuda",
     )
+    gpu = gpu_bytes(spec.parallelism.gpu_memory or _USUAL_GPU)
     return DryRun(
         **dict(summary),
         gpus=max(child.pods * child.gpus_per_pod for child in children),
         weight_bytes_per_device={model.name: model.per_device for model in models},
+        gpu_bytes=gpu,
+        fewest_gpus={
+            model.name: min(model.sizes_within(usable_bytes(spec, gpu)), default=None)
+            for model in models
+            if spec.engine.device != "cpu"
+        },
         dataset_files=job.dataset_files,
         verification_tokens=sum(planned.baseline.lengths) if planned else None,
         tensor_parallel_sizes=job.layout.plan.tensor_parallel_sizes if job.planned_layout else None,
@@ -111,6 +123,9 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
     if weights := result.weight_bytes_per_device:
         each = " and ".join(f"{_size(size)} for the {name}" for name, size in weights.items())
         yield "Memory", f"{each}, in weights alone on each device"
+    if fewest := result.fewest_gpus:
+        needs = (f"{n or 'more than TP allows'} for the {name}" for name, n in fewest.items())
+        yield "Fewest GPUs", f"{' and '.join(needs)}, with {_size(result.gpu_bytes)} each"
     yield "Source", _size(result.model_bytes)
     if result.checkpoint_bytes and result.tensor_parallel_sizes:
         sizes = ", ".join(map(str, result.tensor_parallel_sizes))

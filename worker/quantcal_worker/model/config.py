@@ -51,7 +51,9 @@ class ModelConfig:
     @property
     def is_tested_architecture(self) -> bool:
         """Whether the class is the tested one. A multimodal class may share its model_type."""
-        return self.architectures == [self.family.architecture]
+        family, decoder = self.family, self.text.get("model_type")
+        has_other_decoder = family.decoder_types and decoder not in (None, *family.decoder_types)
+        return self.architectures == [family.architecture] and not has_other_decoder
 
     @property
     def is_tested(self) -> bool:

@@ -13,12 +13,14 @@ from quantcal_api.spec import Storage
 from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.origin import FolderOrigin
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.storage import File, Folder, cache_root
 from quantcal_worker.storage.backend import REQUESTS_AT_ONCE
 
 _QUIET_BYTES: Final = 2**30
 """Hashing less than this is over too soon to need a progress bar."""
+_SLOW_BYTES: Final = 2**33
 
 
 class Stamp(ApiModel):
@@ -44,21 +46,36 @@ Hashes = dict[str, HashedFile]
 
 def hash_files(source: SourceModel, names: Iterable[str], stores: Iterable[Folder] = ()) -> Hashes:
     """Returns the files' hashes. Those that `stores` or the cache hold are not computed again."""
-    cache = Folder.open(str((source.shared_cache or cache_root()) / "hashes"), Storage())
-    known: Hashes = {}
-    for folder in (*stores, cache):
-        with suppress(StageError):
-            known |= _stored_hashes(source, folder)
+    known = known_hashes(source, stores)
     stamps = {name: Stamp.of(source.origin.files[name]) for name in names}
     if unknown := {name: stamp for name, stamp in stamps.items() if name not in known}:
         known |= _hash(source, unknown)
         with suppress(StageError):  # A cache may be read-only.
-            store_hashes(source, known, cache)
+            store_hashes(source, known, _cache(source))
     return {name: known[name] for name in stamps}
+
+
+def known_hashes(source: SourceModel, stores: Iterable[Folder]) -> Hashes:
+    known: Hashes = {}
+    for folder in (*stores, _cache(source)):
+        with suppress(StageError):
+            known |= _stored_hashes(source, folder)
+    return known
+
+
+def is_slow_to_hash(source: SourceModel, store: Folder) -> bool:
+    """Tells whether gigabytes of weights would have to be read. The Hub states their hashes."""
+    known = known_hashes(source, [store])
+    unknown = sum(file.size for name, file in source.weight_files.items() if name not in known)
+    return isinstance(source.origin, FolderOrigin) and unknown > _SLOW_BYTES
 
 
 def store_hashes(source: SourceModel, hashes: Hashes, folder: Folder) -> None:
     folder.write(_file_name(source), RootModel[Hashes](hashes).model_dump_json().encode())
+
+
+def _cache(source: SourceModel) -> Folder:
+    return Folder.open(str((source.shared_cache or cache_root()) / "hashes"), Storage())
 
 
 def _stored_hashes(source: SourceModel, folder: Folder) -> Hashes:

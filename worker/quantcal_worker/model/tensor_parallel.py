@@ -53,6 +53,9 @@ def split_problem(config: ModelConfig, size: int, expert_parallel: bool = False)
         return f"does not divide the model's {config.query_heads} attention heads"
     if config.kv_heads and config.kv_heads % size and size % config.kv_heads:
         return f"can neither split nor replicate the model's {config.kv_heads} KV heads"
+    for key in config.family.split_keys:
+        if (stated := config.number(key) or 1) > 1 and stated % size:
+            return f"does not divide the model's {key} of {stated}"
     inputs = dict(config.split_input_widths)
     widths = {"MLP": config.mlp_width, "expert": config.expert_width}
     if expert_parallel and config.experts:

@@ -57,10 +57,11 @@ def resolve_max_length(
 
 
 def resolve_dtype(spec: Spec, config: ModelConfig, device: Device) -> str:
-    if config.has_mxfp4_experts:
+    if config.has_mxfp4_experts or (config.quantization and device == "cpu"):
         if spec.engine.dtype not in ("auto", "bfloat16"):
             raise StageError(
-                Cause.INVALID_SPEC, "vLLM runs MXFP4 experts in bfloat16 only: remove engine.dtype"
+                Cause.INVALID_SPEC,
+                f"on {device}, vLLM runs this source in bfloat16 only: remove engine.dtype",
             )
         return "bfloat16"
     # Few CPUs have fast 16-bit arithmetic.

@@ -11,9 +11,11 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.sizes import format_size
+from quantcal_worker.model.names import tower_of
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.tensor_parallel import working_sizes
 from quantcal_worker.plan.types import Device, Plan
+from quantcal_worker.planning.defaults import resolve_dtype
 from quantcal_worker.quantization.layout import Layout
 
 _UNITS: Final = {"Mi": 2**20, "Gi": 2**30, "G": 10**9}
@@ -34,6 +36,10 @@ class Footprint:
     @property
     def per_device(self) -> int:
         return self.size // self.tensor_parallel
+
+    def sizes_within(self, usable: float) -> list[int]:
+        """Returns the tensor-parallel sizes at which each device holds less than `usable` bytes."""
+        return [size for size in self.sizes if self.size / size < usable]
 
 
 def footprints(
@@ -62,17 +68,25 @@ def check_fits(
         _check_gpus(spec, footprints(spec, plan, source, layout, "cuda"))
 
 
+def gpu_bytes(quantity: str) -> int:
+    amount, unit = re.split(r"(?<=\d)(?=\D)", quantity)
+    return int(amount) * _UNITS[unit]
+
+
+def usable_bytes(spec: Spec, whole: int) -> float:
+    """With a cache of a given size, vLLM does not hold the weights to its share of a GPU."""
+    is_capped = not any(re.search("kv.?cache.?memory", name, re.I) for name in spec.engine.args)
+    return whole * spec.engine.gpu_memory_utilization if is_capped else whole
+
+
 def _check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
     if not spec.parallelism.gpu_memory or any("offload" in name for name in spec.engine.args):
         return
-    amount, unit = re.split(r"(?<=\d)(?=\D)", spec.parallelism.gpu_memory)
-    whole, share = int(amount) * _UNITS[unit], spec.engine.gpu_memory_utilization
-    # With a cache of a given size, vLLM does not hold the weights to its share.
-    is_capped = not any(re.search("kv.?cache.?memory", name, re.I) for name in spec.engine.args)
-    usable = whole * share if is_capped else whole
+    whole = gpu_bytes(spec.parallelism.gpu_memory)
+    usable = usable_bytes(spec, whole)
     for model in models:
         if model.per_device >= usable:
-            fitting = [str(size) for size in model.sizes if model.size / size < usable]
+            fitting = list(map(str, model.sizes_within(usable)))
             advice = f"These sizes can hold it: {', '.join(fitting)}"
             raise StageError(
                 Cause.INVALID_PARALLELISM,
@@ -95,18 +109,19 @@ def _check_host(spec: Spec, plan: Plan, models: Sequence[Footprint]) -> None:
 
 
 def _source_bytes(spec: Spec, plan: Plan, source: SourceModel, device: Device) -> int:
-    dtype = spec.engine.dtype
-    value_bytes = 4 if dtype == "float32" or (dtype, device) == ("auto", "cpu") else 2
+    value_bytes = 4 if resolve_dtype(spec, source.config, device) == "float32" else 2
     if spec.engine.dummy_weights:
         return source.config.fewest_parameters * (
             1 if source.config.fp8_block_width else value_bytes
         )
     has_draft = plan.verification.baseline.draft if plan.verification else plan.coverage.mtp
+    engines = (plan.engine_settings, plan.verification and plan.verification.baseline)
+    has_images = any(each and each.images for each in engines)
     unused = source.config.draft_prefixes(except_served=has_draft)
     return sum(
-        math.prod(tensor.shape) * (1 if tensor.dtype.startswith("F8") else value_bytes)
+        math.prod(tensor.shape) * (1 if tensor.dtype.startswith(("F8", "U8")) else value_bytes)
         for name, tensor in source.tensors.items()
-        if not name.startswith(unused)
+        if not name.startswith(unused) and (has_images or not tower_of(name))
     )
 
 

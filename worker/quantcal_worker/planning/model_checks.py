@@ -28,7 +28,7 @@ def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
     if calibrates or spec.verifies:
         split = spec.parallelism
         check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
-        check_source_type(source.config, source.uri, device)
+        check_source_type(source.config, source.uri)
         _check_names_its_class(source)
         if not spec.engine.dummy_weights:
             _check_no_stray_head(source)
@@ -74,7 +74,7 @@ def _check_weights(spec: Spec, source: SourceModel) -> None:
     config, tensors = source.config, source.tensors
     if not tensors:
         raise StageError(Cause.INVALID_MODEL, f"the weights of {source.uri} hold no tensors")
-    check_source_type(config, source.uri, device=None)
+    check_source_type(config, source.uri)
     if not config.is_tested and (problem := wrong_shape_by_transformers(config, tensors)):
         raise StageError(Cause.INVALID_MODEL, f"{source.uri} {problem}")
     if not (pair := tied_pair(config, tensors)):
@@ -103,11 +103,8 @@ def _check_no_stray_head(source: SourceModel) -> None:
             )
 
 
-def check_source_type(config: ModelConfig, uri: str, device: Device | None) -> None:
-    """Refuses a quantized source that cannot be used. `device` is None if it will not be run."""
+def check_source_type(config: ModelConfig, uri: str) -> None:
     if not config.has_usable_weights:
         raise StageError(
             Cause.INVALID_MODEL, f"{uri} is quantized already: use its 16-bit or block-FP8 original"
         )
-    if config.fp8_block_width and device == "cpu":
-        raise StageError(Cause.INVALID_MODEL, f"{uri} is block-FP8, which only runs on a GPU")

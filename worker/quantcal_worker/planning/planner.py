@@ -13,6 +13,7 @@ from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.engine import environment, preflight
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import resolve_device
+from quantcal_worker.model.hashes import is_slow_to_hash
 from quantcal_worker.model.identity import hash_source, model_identity, weights_digest
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import (
@@ -43,6 +44,8 @@ from quantcal_worker.storage import Folder
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.output_dir import OutputLock
 from quantcal_worker.workspace.workspace import Workspace
+
+UNHASHED = "unknown"
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,11 @@ class PlannedJob(JobContext):
         }
 
 
-def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
-    """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine."""
+def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -> PlannedJob:
+    """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine.
+
+    A dry run gets the fingerprint `UNHASHED` if it would take long, and nothing depends on it.
+    """
     source, workspace = SourceModel(spec.model, spec.storage), Workspace(spec)
     workspace.check_folders(source)
     reuse = Reuse.open(spec, source, workspace.reused) if workspace.reused else None
@@ -136,6 +142,9 @@ def plan_job(spec: Spec, *, engines_are_local: bool) -> PlannedJob:
     memory.check_fits(spec, plan, source, layout, on_this_cpu=engines_are_local and device == "cpu")
 
     # Hashing may read the whole model, so every refusal that can do without it comes first.
+    has_results = reuse or any(pair.locks for pair in workspace.dirs.values())
+    if is_dry_run and not has_results and is_slow_to_hash(source, workspace.source_hashes):
+        return PlannedJob(spec, plan.replace(fingerprint=UNHASHED), workspace, source, rows, layout)
     plan = _with_digests(plan, spec, source, layout, workspace)
     if reuse:
         reuse.check_weights(plan)

@@ -30,7 +30,7 @@ class Reuse:
     @classmethod
     def open(cls, spec: Spec, source: SourceModel, folder: Folder) -> Self:
         """Reads the statistics, and refuses them if they are not this model's."""
-        check_source_type(source.config, source.uri, device=None)
+        check_source_type(source.config, source.uri)
         # The digest comes first, so that a change at any later time is noticed.
         reuse = cls(spec, source, folder, folder_digest(folder), Ranges.load(folder))
         reuse._check_model()

@@ -87,9 +87,7 @@ def _planned_checkpoint(layout: Layout) -> tuple[dict[str, Any], dict[str, Tenso
     """Returns its config and tensors, with KV scales by tensor: calibration counts the heads."""
     plan, format_ = layout.plan, layout.format
     tensors = {name: meta for each in layout.shards for name, meta in layout.tensors(each).items()}
-    for attention, side in plan.kv_scales:
-        name = format_.KV_TENSOR.format(attention=attention, side=side)
-        tensors[name] = TensorMeta(DTYPES["F32"], (1,))
+    tensors |= dict.fromkeys(layout.kv_scale_names, TensorMeta(DTYPES["F32"], (1,)))
     by_tensor = plan.replace(kv_cache=dict.fromkeys(plan.kv_cache, "per-tensor"))
     return layout.config | format_.config(by_tensor), tensors
 

@@ -7,6 +7,7 @@ from quantcal_api.outcome import Cause
 from quantcal_api.schemes import PRESETS, ModuleKind, QuantizationScheme
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.names import attention_blocks, kind_of
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.weights import WeightReader
@@ -14,6 +15,7 @@ from quantcal_worker.plan.types import CollectedStats
 from quantcal_worker.quantization import notes, tp_compat
 from quantcal_worker.quantization.algorithms import ALGORITHMS
 from quantcal_worker.quantization.formats import FORMATS
+from quantcal_worker.quantization.formats.base import Format
 from quantcal_worker.quantization.plan import (
     FusedModule,
     KvStrategy,
@@ -50,6 +52,7 @@ def build_plan(
         algorithm_versions={m.algorithm: ALGORITHMS[m.algorithm].VERSION for m in modules},
         ignored=selection.ignored,
         ignore_list=selection.ignore_list,
+        kept_experts=selection.kept_experts,
         has_mxfp4_experts=config.has_mxfp4_experts,
         smoothing=[place for place in places if isinstance(place, SmoothingMapping)],
         techniques=techniques.applied,
@@ -66,6 +69,7 @@ def build_plan(
         *notes.on_unquantized_weights(selection, config, tensors),
         *notes.on_draft(plan, selection, config, tensors),
         *notes.on_tensor_parallel(plan),
+        *notes.on_other_loaders(config),
     ]
     return plan.replace(warnings=warnings, remarks=notes.on_design(selection, config))
 
@@ -162,6 +166,8 @@ def _kv_scales(
         obstacle = "uses MLA, whose KV scale vLLM does not load from a checkpoint"
     elif not blocks:
         obstacle = "has no self_attn modules to hold KV scales"
+    elif _misnames_draft_scales(quantization, source.config, blocks):
+        obstacle = f"has an MTP layer for which vLLM cannot read {quantization.format}'s KV scales"
     elif any(block.startswith(uncalibrated) for block in blocks):
         obstacle = (
             "has an attention block that is not calibrated, such as MTP's, and would get no scale"
@@ -169,6 +175,14 @@ def _kv_scales(
     else:
         return [(block, side) for block in blocks for side in sides]
     raise StageError(Cause.INVALID_MODEL, f"{source.uri} {obstacle}: remove quantization.kvCache")
+
+
+def _misnames_draft_scales(
+    quantization: Quantization, config: ModelConfig, blocks: Iterable[str]
+) -> bool:
+    has_own_names = FORMATS[quantization.format].KV_TENSOR != Format.KV_TENSOR
+    has_draft = any(block.startswith(config.draft_prefixes()) for block in blocks)
+    return has_own_names and has_draft and not config.family.draft_renames_kv_scales
 
 
 def _check_loadable(

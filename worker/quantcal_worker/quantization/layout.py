@@ -113,12 +113,21 @@ class Layout:
     def kv_scales(self, ranges: Ranges) -> dict[str, torch.Tensor]:
         """Returns the KV scales as they are written, in the plan's order."""
         scales = {}
-        for attention, side in self.plan.kv_scales:
+        for name, (attention, side) in self.kv_scale_names.items():
             is_per_head = self.plan.kv_cache[side] == "per-head"
             exact = kv_scale(ranges, attention, side, per_head=is_per_head)
-            name = self.format.KV_TENSOR.format(attention=attention, side=side)
             scales[name] = self.format.kv_scale(exact, self.weights.model_dtype)
         return scales
+
+    @property
+    def kv_scale_names(self) -> dict[str, tuple[str, str]]:
+        """The attention block and the side of each KV scale, by the name of its tensor."""
+        config, names = self.source.config, {}
+        literal = () if config.family.draft_renames_kv_scales else config.draft_prefixes()
+        for attention, side in self.plan.kv_scales:
+            holder = f"{attention}.attn" if attention.startswith(literal) else attention
+            names[self.format.KV_TENSOR.format(attention=holder, side=side)] = attention, side
+        return names
 
     def _declared(self, shard: Shard) -> Iterator[tuple[str, TensorMeta, FusedModule | None]]:
         for layer in shard.layers:

@@ -87,6 +87,16 @@ def on_unquantized_weights(
         yield f"these weights are not known to be linear, and keep 16 bits: {_patterns(unknown)}"
 
 
+def on_other_loaders(config: ModelConfig) -> Iterator[str]:
+    if config.has_mxfp4_experts:
+        yield "only vLLM reads MXFP4 experts in this format, with the job's moe_backend"
+    if config.experts and config.family.transformers_needs_stacks:
+        yield (
+            "vLLM needs these experts one by one, and transformers leaves such experts random "
+            "unless it is told how to stack them: see docs/models.md"
+        )
+
+
 def on_design(selection: Selection, config: ModelConfig) -> list[str]:
     kept = list(filter(config.family.stays_unquantized, _unasked_linears(selection)))
     notes = [f"these linear weights stay in 16 bits by design: {_patterns(kept)}"] if kept else []

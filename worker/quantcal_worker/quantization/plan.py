@@ -68,8 +68,10 @@ class QuantizationPlan(ApiModel):
     """The linear modules that keep their weights, by fused name."""
     ignore_list: list[str]
     """Those modules under every name that a loader may look for."""
+    kept_experts: list[str] = Field(default_factory=list)
+    """Each `L.mlp.experts` whose tensors are copied, and not read as linear weights."""
     has_mxfp4_experts: bool = False
-    """Whether the routed experts are copied from the source, which has them in MXFP4."""
+    """Whether those experts are in MXFP4."""
     smoothing: list[SmoothingMapping]
     techniques: list[str]
     """Those of `smoothing`, `clipping` and `errorFeedback` that apply. All need channel stats."""

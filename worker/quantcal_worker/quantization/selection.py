@@ -26,7 +26,6 @@ from quantcal_worker.storage.safetensors import StoredTensor
 
 _EMBEDDING: Final = re.compile(r"(?<!un)embed_")
 _KNOWN_OTHERS: Final = re.compile(r"\.experts\.|\.conv1d$")
-_FIRST_EXPERT: Final = (".0.gate_proj", ".0.up_proj", ".0.down_proj")
 _QUANTIZABLE_DTYPES: Final = ("BF16", "F16", "F32", "F8_E4M3")
 
 
@@ -94,13 +93,12 @@ def select_modules(
     _check_experts_go_together(quantized, ignored)
     _check_dtypes(tensors, quantized)
     listed = [n for fused, own in ignored.items() for n in (*own, *family.loader_names(fused))]
-    if not any(name.endswith("weight_packed") for name in others):
-        # vLLM asks about the first expert's projections, whatever the tensors are called.
-        listed += [f"{block}{end}" for block in kept for end in ("", *_FIRST_EXPERT)]
     return Selection(
         quantized,
         ignored,
-        ignore_list=list(dict.fromkeys(n for name in listed for n in decoder_spellings(name))),
+        ignore_list=list(
+            dict.fromkeys(n for name in (*listed, *kept) for n in decoder_spellings(name))
+        ),
         kept_experts=kept,
         idle_rules=[rule for rule, found in by_rule.items() if not found],
         unasked=[

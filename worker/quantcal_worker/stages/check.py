@@ -14,9 +14,9 @@ from quantcal_worker.planning.planner import PlannedJob, plan_job
 from quantcal_worker.verification.gate import needs_engines
 
 
-def check(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
+def check(spec: Spec, *, engines_are_local: bool = False, is_dry_run: bool = False) -> PlannedJob:
     """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine."""
-    job = plan_job(spec, engines_are_local=engines_are_local)
+    job = plan_job(spec, engines_are_local=engines_are_local, is_dry_run=is_dry_run)
     if not spec.output.overwrite:
         _check_output_is_available(job)
     return replace(job, is_measured=_is_measured(job))

@@ -140,10 +140,10 @@ def test_stacked_experts_of_an_unknown_layout_are_not_quantized(refusal, job, mo
     assert "holds experts in a layout that is not known" in refusal(job(quantization=FP8))
 
 
-def test_a_block_fp8_model_needs_a_gpu(refusal, job, model):
+def test_a_cpu_runs_a_block_fp8_model_in_bfloat16_only(refusal, job, model):
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     write_tiny_model(model, "qwen3", edit=to_fp8_blocks, quantization_config=settings)
-    assert "only runs on a GPU" in refusal(job())
+    assert "in bfloat16 only" in refusal(job(engine={"dtype": "float32"}))
 
 
 def test_a_model_that_is_quantized_already(refusal, job, model):
@@ -183,3 +183,34 @@ def test_an_outcome_file_with_no_folder_is_refused_before_the_stage(quantcal, jo
 
     assert (result.exit_code, "needs a folder at" in result.stderr) == (2, True)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "sections", "words"),
+    [
+        ("gpt_oss_mxfp4", {"quantization": FP8}, "verification.args: {moe_backend: marlin}"),
+        (
+            "gpt_oss_mxfp4",
+            {"quantization": FP8, "verification": {"args": {"moe_backend": "triton"}}},
+            "misread these MXFP4 experts",
+        ),
+        (
+            "gpt_oss_mxfp4",
+            {
+                "quantization": FP8 | {"format": "fp8"},
+                "verification": {"args": {"moe-backend": "marlin"}},
+            },
+            "cannot hold the MXFP4 experts",
+        ),
+        ("llama4", {"quantization": {"scheme": "fp8-block"}}, "reorders the rows of q and k"),
+        (
+            "glm4_moe",
+            {"quantization": FP8 | {"format": "angelslim", "kvCache": {}}},
+            "cannot read angelslim's KV scales",
+        ),
+        ("qwen3_next", {"parallelism": {"tensorParallel": 4}}, "linear_num_key_heads of 2"),
+        ("nemotron_h", {"parallelism": {"tensorParallel": 4}}, "n_groups of 2"),
+    ],
+)
+def test_what_vllm_cannot_do_with_a_family(refusal, job, modern_model, family, sections, words):
+    assert words in refusal(job(model={"uri": str(modern_model(family))}, **sections))

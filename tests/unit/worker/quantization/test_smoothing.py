@@ -1,6 +1,8 @@
 """Smoothing must leave the unquantized model as it was. transformers is the judge."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -8,12 +10,16 @@ from safetensors.torch import save_file
 
 from quantcal_api.spec import Model, Quantization, Storage
 from quantcal_worker.checkpoint.smoothing_scales import SmoothingScales
+from quantcal_worker.model.families import FAMILIES
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.plan.types import CollectedStats
 from quantcal_worker.quantization.build import build_plan
+from tests.support import reference
 from tests.support.families import EXPERTS
 from tests.support.models import configure, stack_experts, write_tiny_model
+from tests.support.modern import MODERN, transpose_stacks
+from tests.support.processors import SPECIAL_IDS
 from tests.support.rows import token_rows
 from tests.support.written import relative_error
 
@@ -58,6 +64,51 @@ def logits(model, tensors, layers):
         return loaded(torch.tensor(token_rows([32]))).logits
 
 
+def fold_random_factors(weights, plan, exact):
+    factors, generator = SmoothingScales(), torch.Generator().manual_seed(0)
+    for mapping in plan.smoothing:
+        reader = plan.members_of(mapping.balance_layers)[0]
+        chosen = torch.randn(exact[f"{reader}.weight"].shape[1], generator=generator).exp()
+        factors.add(mapping, chosen, plan, weights)
+    folded = {name: factors.folded(name, values) for name, values in exact.items()}
+    for mapping in plan.smoothing:
+        name = f"{mapping.smooth_layer}.weight"
+        assert relative_error(folded[name], exact[name]) > 0.3
+    return folded
+
+
+def test_every_family_with_rules_is_tested_here():
+    def rules(model_type):
+        return repr(FAMILIES[model_type].smoothing_rules({}))
+
+    classes = {recipe.architecture for recipe in MODERN.values()}
+    tested = {*MODELS, *(name for name in FAMILIES if FAMILIES[name].architecture in classes)}
+    assert set(map(rules, FAMILIES)) <= {"None", *map(rules, tested)}
+
+
+@pytest.mark.parametrize("family", [name for name in MODERN if "fp" not in name])
+def test_folding_leaves_a_modern_familys_logits_unchanged(tmp_path, modern_model, family):
+    weights, plan = mappings_of(modern_model(family))
+    assert not [note for note in plan.notes if "smooth" in note]
+    # Only an attention's or a mixer's output, and what no norm feeds, has no place to fold into.
+    smoothed = {name for mapping in plan.smoothing for name in mapping.balance_layers}
+    others = r"(o|out|q_b|fc2_latent)_proj$|per_layer" + "|gate_up_proj" * ("latent" in family)
+    assert not [name for name in plan.modules.keys() - smoothed if not re.search(others, name)]
+
+    exact = {name: weights.load(name).float().clone() for name in weights.tensors}
+    folded = fold_random_factors(weights, plan, exact)
+    if family in ("gemma4_moe", "llama4", "qwen3_vl_moe"):  # transformers reads only stacks.
+        stack_experts(folded, "experts.gate_up_proj", "experts.down_proj")
+    if family == "llama4":
+        transpose_stacks(folded)
+    shutil.copy(modern_model(family) / "config.json", tmp_path)
+    save_file(folded, tmp_path / "model.safetensors", {"format": "pt"})
+    with torch.no_grad():
+        ids = torch.tensor(token_rows([32])).clamp(min=SPECIAL_IDS)
+        after, before = (reference.load(m)(ids).logits for m in (tmp_path, modern_model(family)))
+    assert relative_error(after, before) < 1e-4
+
+
 @pytest.mark.parametrize("model_type", MODELS)
 def test_folding_any_factors_leaves_the_logits_unchanged(tmp_path, model_type):
     family, settings, down_projections = MODELS[model_type]
@@ -66,20 +117,7 @@ def test_folding_any_factors_leaves_the_logits_unchanged(tmp_path, model_type):
     assert len(found) == sum(2 + count for count in down_projections)
     exact = {name: weights.load(name).float().clone() for name in weights.tensors}
 
-    factors, generator = SmoothingScales(), torch.Generator().manual_seed(0)
-    for mapping in found:
-        chosen = torch.randn(
-            len(exact[f"{mapping.smooth_layer}.weight"]), generator=generator
-        ).exp()
-        factors.outputs[mapping.smooth_layer] = chosen
-        factors.inputs.update(
-            dict.fromkeys((*plan.members_of(mapping.balance_layers), *mapping.routers), chosen)
-        )
-    folded = {name: factors.folded(name, values) for name, values in exact.items()}
-    for mapping in found:
-        name = f"{mapping.smooth_layer}.weight"
-        assert relative_error(folded[name], exact[name]) > 0.5
-
+    folded = fold_random_factors(weights, plan, exact)
     layers = len(down_projections)
     assert relative_error(logits(tmp_path, folded, layers), logits(tmp_path, exact, layers)) < 1e-5
 

@@ -1,5 +1,6 @@
 """Observes the input of a linear module."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ class LinearHook(Hook):
         self._site = Site(context.site_name(name), Kind.LINEAR, per_token=calls)
         by_rows = isinstance(module, RowParallelLinear) and module.tp_size > 1
         self.shards = [context.shard_of(self._site, split=by_rows and module.input_is_parallel)]
+        if name.endswith(".in_proj_ba") and context.sibling(name, "in_proj_qkvz") is not None:
+            # A gated delta net gives both the same tensor, which need not be read twice.
+            twin = self._site.name.removesuffix("ba") + "qkvz"
+            self.shards = [replace(self.shards[0], mirrors=twin)]
 
     def attach(self, observer: ActivationObserver, patches: Patches) -> None:
         def observe(values: torch.Tensor, *_: Any, **__: Any) -> None:
@@ -27,4 +32,5 @@ class LinearHook(Hook):
 
         # Otherwise, in an FP8 model, vLLM quantizes the input in the kernel that produces it.
         self.module.requires_unquantized_input = True
-        patches.before(self.module, "forward", observe)
+        if not self.shards[0].mirrors:
+            patches.before(self.module, "forward", observe)

@@ -152,7 +152,7 @@ class ActivationObserver:
         ):
             shard, site = accumulator.shard, accumulator.shard.site
             if shard.mirrors in statistics:
-                statistics[name] = replace(statistics[shard.mirrors], site=site)
+                statistics[name] = replace(statistics[shard.mirrors], site=site, channels=None)
                 continue
             observation = Observation.empty(site, histograms.get(name), channels.get(name))
             statistics[name] = observation

@@ -17,7 +17,7 @@ from quantcal_worker.engine.modules import modules_by_key
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.model.names import layer_of
 
-_BLOCK_ENDINGS = ("attn", "attention", "mlp", "moe", "feed_forward", "mixer")
+_BLOCK_ENDINGS = ("attn", "attention", "mlp", "moe", "feed_forward", "mixer", "experts")
 _ERROR_OF_NAN = 1e9
 
 
@@ -34,6 +34,9 @@ class BlockProbe:
             layer = layer_of(name)
             if layer and layer == name.rpartition(".")[0] and name.endswith(_BLOCK_ENDINGS):
                 self._patches.around(module, "forward", partial(self._run, name))
+                if name.endswith(".linear_attn") and tokens.is_cuda:
+                    # Qwen3.5 calls this directly. `forward` holds the unpatched one.
+                    self._patches.around(module, "forward_cuda", partial(self._run, name))
 
     def finish(self) -> bytes | None:
         """Returns the source's outputs or the checkpoint's errors, on the first rank only."""

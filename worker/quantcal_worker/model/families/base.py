@@ -40,6 +40,8 @@ class SmoothingRules(NamedTuple):
 class Family:
     architecture: ClassVar[str | None] = None
     """The class that tests have run. Its config and tensor names are checked without vLLM."""
+    decoder_types: ClassVar[tuple[str, ...]] = ()
+    """The tested `model_type`s of the decoder, if that class can wrap others too."""
     derives_head_dim: ClassVar[bool] = False
     """Whether a config without `head_dim` means the hidden size over the heads."""
     mlp_block: ClassVar[str] = "mlp"
@@ -52,6 +54,8 @@ class Family:
     """The shared experts' name within `mlp_block`, and the config key that counts them."""
     unusual_shapes: ClassVar[str | None] = None
     """A pattern for the modules of a layer whose shapes do not follow the usual formulas."""
+    split_keys: ClassVar[tuple[str, ...]] = ()
+    """The config keys of further sizes that tensor parallelism must divide, unless they are 1."""
     outer_weights: ClassVar[tuple[str, str]] = ("embed_tokens", "norm")
     """The names of the embedding and of the norm after the last layer."""
     absent_projections: ClassVar[tuple[str, ...]] = ()
@@ -61,6 +65,8 @@ class Family:
     stores_draft_apart: ClassVar[bool] = False
     """Whether the MTP layers are under `mtp.`, and not numbered on from the model's own."""
     can_serve_draft: ClassVar[bool] = True
+    draft_renames_kv_scales: ClassVar[bool] = True
+    """Whether the draft's loader finds KV scales under their usual names, and not only its own."""
     smoothing: ClassVar[SmoothingRules | None] = None
     """A family has rules only if a test shows that they leave its logits unchanged."""
     fused_modules: ClassVar[Mapping[tuple[str, ...], str]] = {
@@ -86,6 +92,8 @@ class Family:
     """The stacks of experts in the family's published checkpoints."""
     keeps_experts: ClassVar[bool] = False
     """Whether a checkpoint takes the routed experts over from the source unchanged."""
+    transformers_needs_stacks: ClassVar[bool] = False
+    """Whether transformers lacks a rule for loading the family's experts one by one."""
     in_memory_renames: ClassVar[Mapping[str, str] | None] = None
     """transformers stacks experts in memory, where it may also have names of its own. These
     replacements give the published names. Some families interleave gate and up under the same

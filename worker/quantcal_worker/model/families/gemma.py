@@ -42,6 +42,7 @@ class Gemma4Text(Family):
     absent_projections = ("v_proj",)
     fused_modules = {**Family.fused_modules, ("q_proj", "k_proj"): "qkv_proj"}
     published_stacks = TRANSFORMERS_STACKS
+    transformers_needs_stacks = True
     # The experts run beside the MLP. Their router reads the residual stream itself.
     smoothing = _GEMMA_LAYER.with_readers(
         pre_feedforward_layernorm_2=r"experts\.\d+\.(gate|up)_proj"

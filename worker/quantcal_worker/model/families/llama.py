@@ -25,6 +25,7 @@ class Llama(Family):
 
 class Mistral3(Family):
     architecture = "Mistral3ForConditionalGeneration"
+    decoder_types = ("mistral", "ministral3")
     smoothing = LLAMA_LAYER
 
 

@@ -20,6 +20,7 @@ class NemotronH(Family):
     architecture = "NemotronHForCausalLM"
     mlp_block = "mixer"
     unusual_shapes = r"mixer\.experts\..*"  # They may work on a latent, which is narrower.
+    split_keys = ("mamba_num_heads", "n_groups", "moe_shared_expert_intermediate_size")
     outer_weights = ("embeddings", "norm_f")
     absent_projections = ("gate_proj",)
     stores_draft_apart = True
@@ -41,3 +42,8 @@ class NemotronH(Family):
         if experts_of(module) and module.endswith(".up_proj"):
             return module.replace(".up_proj", ".gate_up_proj")
         return super().fused_name(module, modules)
+
+    def loader_names(self, fused: str) -> tuple[str, ...]:
+        """vLLM asks about three projections of the first expert, and the one it lacks is None."""
+        experts = experts_of(fused)
+        return (experts, f"{experts}.0.None") if experts else (fused,)

@@ -32,3 +32,4 @@ class Qwen3Vl(Qwen3):
 class Qwen3VlMoe(Qwen3):
     architecture = "Qwen3VLMoeForConditionalGeneration"
     published_stacks = TRANSFORMERS_STACKS
+    transformers_needs_stacks = True

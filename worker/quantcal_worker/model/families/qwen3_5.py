@@ -13,6 +13,11 @@ from quantcal_worker.model.stacks import TRANSFORMERS_STACKS
 
 class _GatedDeltaNet(Family):
     unusual_shapes = r"self_attn\.q_proj"  # It also makes the gate of the attention's output.
+    split_keys = (
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+        "shared_expert_intermediate_size",
+    )
     stores_draft_apart = True
     never_quantized = (*Family.never_quantized, "mtp.fc")
     smoothing = LLAMA_LAYER.with_readers(

@@ -4,7 +4,7 @@ The library of that name takes seconds to import, so only the tests read our che
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Final
 
 import torch
@@ -68,7 +68,7 @@ class CompressedTensors(Format):
                 "format": _compressor(usual),
                 "quantization_status": "compressed",
                 "config_groups": {f"group_{n}": group for n, group in enumerate(groups)},
-                "ignore": list(dict.fromkeys(map(_ignore_entry, plan.ignore_list))),
+                "ignore": list(dict.fromkeys(_ignore_entries(plan))),
                 "kv_cache_scheme": kv_cache,
             }
         }
@@ -137,10 +137,16 @@ def _compressor(scheme: QuantizationScheme) -> str:
     return "pack-quantized" if _is_packed(scheme) else "int-quantized"
 
 
-def _ignore_entry(module: str) -> str:
-    """A tower is ignored whole, since each loader has names of its own for the modules in it."""
-    tower = tower_of(module)
-    return rf"re:.*\b{re.escape(tower.rpartition('.')[2])}\b.*" if tower else module
+def _ignore_entries(plan: QuantizationPlan) -> Iterator[str]:
+    for module in plan.ignore_list:
+        if tower := tower_of(module):
+            # Each loader has names of its own for the modules in a tower.
+            yield rf"re:.*\b{re.escape(tower.rpartition('.')[2])}\b.*"
+        elif module not in plan.kept_experts:
+            yield module
+        elif not plan.has_mxfp4_experts:
+            # vLLM asks about the first expert's projections, whatever the tensors are called.
+            yield rf"re:{re.escape(module)}\..*"
 
 
 def _config_group(scheme: QuantizationScheme, target: str) -> Document:

@@ -4,8 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from quantcal_api.spec import Model, Storage
 from quantcal_worker.model.checks.completeness import why_incomplete
 from quantcal_worker.model.config import ModelConfig
+from quantcal_worker.model.source import SourceModel
 from quantcal_worker.planning.stats_match import find_mismatch
 from quantcal_worker.storage.safetensors import StoredTensor
 from tests.support.families import COMMON_CONFIG, FAMILIES
@@ -99,4 +101,23 @@ def test_another_family_is_judged_only_by_its_index():
     assert why_incomplete(config, partial, ()) is None
     assert "no file that holds model.layers.1.mlp.up_proj" in why_incomplete(
         config, partial, tensors
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "lost"),
+    [
+        ("qwen3_5", "model.language_model.layers.0.linear_attn.out_proj.weight"),
+        ("qwen3_5", "model.language_model.layers.1.self_attn.v_proj.weight"),
+        ("gemma3", "language_model.model.norm.weight"),
+        ("gemma4_edge", "model.language_model.layers.2.self_attn.q_proj.weight"),
+        ("nemotron_h", "backbone.layers.3.mixer.experts.2.up_proj.weight"),
+        ("llama4", "language_model.lm_head.weight"),
+    ],
+)
+def test_a_tensor_that_a_wrapped_or_hybrid_decoder_lacks_is_named(modern_model, family, lost):
+    source = SourceModel(Model(uri=str(modern_model(family))), Storage())
+    rest = {name: tensor for name, tensor in source.tensors.items() if name != lost}
+    assert lost.split("model.")[-1].removeprefix("backbone.") in why_incomplete(
+        source.config, rest, ()
     )
