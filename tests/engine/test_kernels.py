@@ -30,3 +30,17 @@ def test_tritons_amax_is_pytorchs_and_keeps_a_nan(dtype, width):
         for values in batches:
             kernels.observe_amax(values, amax)
         assert torch.equal(amax, expected)
+
+
+@pytest.mark.parametrize(("other_rank", "whole", "share"), [(1.0, 1.0, 1.0), (3.0, 4.0, 0.5)])
+def test_a_blocks_output_is_added_up_only_if_the_ranks_hold_parts(
+    monkeypatch, other_rank, whole, share
+):
+    from quantcal_worker.engine.probes import sensitivity
+
+    def gather(own, dim):
+        return torch.cat([own, own * other_rank], dim)
+
+    monkeypatch.setattr(sensitivity, "tensor_model_parallel_all_gather", gather)
+    found, handed_on = sensitivity._over_all_ranks(torch.ones(2, 3))
+    assert (found.tolist(), handed_on) == ([[whole] * 3] * 2, share)

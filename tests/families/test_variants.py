@@ -33,6 +33,12 @@ def test_a_static_scale_follows_the_smoothed_input(tmp_path, family):
         ("gpt_oss", ["layers.0"]),
         ("glm4_moe", ["layers.2.mlp"]),
         ("phi3", ["qkv_proj"]),
+        ("minimax_m2", ["layers.1.block_sparse_moe"]),
+        ("qwen3_next", ["layers.0.mlp.experts", "mtp.layers.0.mlp"]),
+        ("qwen3_vl_moe", ["layers.0.mlp"]),
+        ("gemma3", ["layers.0.mlp"]),
+        ("mistral3", ["layers.0.self_attn"]),
+        ("idefics3", ["layers.1"]),
     ],
 )
 @pytest.mark.parametrize("form", ["compressed-tensors", "fp8"])

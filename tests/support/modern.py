@@ -172,7 +172,10 @@ MODERN = {
         },
     ),
     "qwen3_next": Recipe(
-        "Qwen3NextForCausalLM", TEXT | DELTA_NET | LIKE_QWEN, edits=(_qwen_draft,)
+        "Qwen3NextForCausalLM",
+        TEXT | DELTA_NET | LIKE_QWEN,
+        edits=(_qwen_draft,),
+        saved_config={"layer_types": None, "full_attention_interval": 2},
     ),
     "qwen3_vl": Recipe(
         "Qwen3VLForConditionalGeneration", _qwen_vision(TEXT, [6, 5, 5], [0]), processors.qwen

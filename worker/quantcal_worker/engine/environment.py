@@ -22,6 +22,8 @@ _REQUIRED = {
     "VLLM_USE_DEEP_GEMM_E8M0": "0",
     # FlashInfer's all-reduce has no fixed order of summation, so its results do not repeat.
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    # Otherwise each rank of DeepSeek-V3.2 would show some modules only its share of the tokens.
+    "VLLM_RESIDUAL_SP_MIN_TOKENS": "0",
 }
 
 _PREFERRED = {

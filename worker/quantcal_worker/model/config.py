@@ -65,9 +65,7 @@ class ModelConfig:
 
     @property
     def layer_types(self) -> list[str]:
-        """Each layer's kind, in the family's own words. It is empty if the config lists none."""
-        stated = map(self.text.get, ("layer_types", "layers_block_type", "hybrid_override_pattern"))
-        return list(map(str, next((each for each in stated if isinstance(each, list | str)), ())))
+        return self.family.layer_types(self.text)
 
     @property
     def experts(self) -> int | None:
@@ -94,12 +92,13 @@ class ModelConfig:
     @property
     def split_input_widths(self) -> dict[str, int]:
         """The widths of the plain linear modules' inputs that tensor parallelism splits."""
-        shared = self.number("n_shared_experts", "num_shared_experts") or 0
-        has_mlp = not self.expert_width or self.number("first_k_dense_replace")
+        count = self.number("n_shared_experts", "num_shared_experts") or 0
+        shared = self.number("shared_expert_intermediate_size") or count * (self.expert_width or 0)
+        has_mlp = not self.experts or self.number("first_k_dense_replace")
         head_size = self.number("v_head_dim", "head_dim") or 0
         widths = {
             "MLP": self.mlp_width if has_mlp else 0,
-            "shared experts": shared * (self.expert_width or 0),
+            "shared experts": shared,
             "attention output": head_size * (self.query_heads or 0),
         }
         return {part: width for part, width in widths.items() if width}
@@ -185,6 +184,11 @@ class ModelConfig:
         return self.document.get("text_config") or self.document
 
     def number(self, *keys: str) -> int | None:
+        """Returns what `stated` does, or else the family's default."""
+        stated = self.stated(*keys)
+        return self.family.defaults.get(keys[0]) if stated is None else stated
+
+    def stated(self, *keys: str) -> int | None:
         """Returns the first whole number that the language model states under these keys."""
         stated = map(self.text.get, keys)
         return next((value for value in stated if type(value) is int and value >= 0), None)

@@ -39,8 +39,10 @@ def sign(config: ModelConfig, tensors: Mapping[str, StoredTensor], read: ReadRan
         return hashlib.sha256(read(tensor.file, start, end)).hexdigest()
 
     samples = parallel_map(sample, _sampled(tensors))
+    heads = config.stated("num_attention_heads", "n_head")
+    kv_heads = config.stated("num_key_value_heads") or heads
     return Signature(
-        architecture=digest(config.document.get("model_type"), config.query_heads, config.kv_heads),
+        architecture=digest(config.document.get("model_type"), heads, kv_heads),
         shapes=digest({name: tensor.shape for name, tensor in tensors.items()}),
         weights=digest(samples),
     )

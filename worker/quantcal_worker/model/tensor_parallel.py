@@ -56,15 +56,13 @@ def split_problem(config: ModelConfig, size: int, expert_parallel: bool = False)
     for key in config.family.split_keys:
         if (stated := config.number(key) or 1) > 1 and stated % size:
             return f"does not divide the model's {key} of {stated}"
-    inputs = dict(config.split_input_widths)
+    inputs = config.split_input_widths
     widths = {"MLP": config.mlp_width, "expert": config.expert_width}
     if expert_parallel and config.experts:
         # Some of vLLM's loaders give every rank the same number, and drop the remainder.
         if config.experts % size:
             return f"does not divide the model's {config.experts} experts"
         widths = {"MLP": config.mlp_width, "shared expert": inputs.get("shared experts")}
-        if not config.expert_width:  # As in Mixtral, the MLP's width is then an expert's.
-            inputs.pop("MLP", None)
     for part, width in widths.items():
         if width and width % size:
             return f"does not divide the model's {part} width of {width}"

@@ -55,6 +55,9 @@ def _obstacle(
     by_input, by_output = _leaf(module) in _ROW_PARALLEL, _leaf(module) in _COLUMN_PARALLEL
     # A last block may be short, unless something follows it.
     ragged = module.scheme.weights.strategy == "block"
+    if ragged and experts_of(module.name) and module.members[0].endswith(".up_proj"):
+        # Experts with no gate are loaded neither with a short block nor with finer ones.
+        ragged, (rows, _) = False, module.scheme.weights.block_structure or (rows, columns)
     inputs = shapes[0][1] // (size if by_input else 1)
     if inputs % columns and not (ragged and (size == 1 or not by_input)):
         return f"{module.name} would have {inputs} inputs on each GPU, not a multiple of {columns}"

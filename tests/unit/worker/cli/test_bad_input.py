@@ -2,11 +2,13 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support.models import to_fp8_blocks, write_tiny_model
+from tests.support.modern import MODERN, write_modern_model
 
 FP8 = {"scheme": "fp8-static"}
 
@@ -214,3 +216,13 @@ def test_an_outcome_file_with_no_folder_is_refused_before_the_stage(quantcal, jo
 )
 def test_what_vllm_cannot_do_with_a_family(refusal, job, modern_model, family, sections, words):
     assert words in refusal(job(model={"uri": str(modern_model(family))}, **sections))
+
+
+@pytest.mark.parametrize("form", ["compressed-tensors", "fp8"])
+def test_experts_with_no_gate_must_fill_their_blocks(refusal, job, tmp_path, monkeypatch, form):
+    recipe = MODERN["nemotron_h"]
+    widths = {"moe_intermediate_size": 192, "num_key_value_heads": 4}
+    monkeypatch.setitem(MODERN, "nemotron_h", replace(recipe, config=recipe.config | widths))
+    source = {"uri": str(write_modern_model(tmp_path / "wider", "nemotron_h"))}
+    message = refusal(job(model=source, quantization={"scheme": "fp8-block", "format": form}))
+    assert "up_proj would have 192 outputs on each GPU, not a multiple of 128" in message

@@ -27,7 +27,7 @@ def backend_of(experts: Any) -> Any:
     return getattr(experts.routed_experts.quant_method.moe_kernel, "fused_experts", None)
 
 
-def first_input(experts: Any, x: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
+def _first_input(experts: Any, x: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
     """Returns what the first matmul takes. Llama 4 weights a token before its one expert."""
     if experts.routed_experts.apply_router_weight_on_input:
         return x * topk_weights.to(x.dtype)
@@ -85,7 +85,7 @@ class ExpertsHook(Hook):
     def _run_experts(
         self, original: Method, x: torch.Tensor, topk_weights: Any, topk_ids: Any, **rest: Any
     ) -> Any:
-        values = first_input(self.module, x, topk_weights)
+        values = _first_input(self.module, x, topk_weights)
         self._observer.observe_routed(self._gate_up.name, values, topk_ids)
         self._ids = topk_ids
         if (places := self.module.expert_map) is not None:

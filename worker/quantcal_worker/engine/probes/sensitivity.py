@@ -11,7 +11,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tensor_model_parallel_rank, tensor_model_parallel_all_gather
 
 from quantcal_worker.engine.modules import modules_by_key
 from quantcal_worker.engine.patches import Patches
@@ -48,16 +48,28 @@ class BlockProbe:
         output = result[0] if isinstance(result, tuple) else result
         if not torch.is_tensor(output) or output.numel() != self._residual.numel():
             return result
+        whole, share = _over_all_ranks(output)
         if self._source is None:
-            self._found[name] = output.reshape(self._residual.shape).to(
+            self._found[name] = whole.reshape(self._residual.shape).to(
                 "cpu", torch.bfloat16, copy=True
             )
         elif name in self._source:
             exact = self._source[name].to(output.device, torch.float32)
             self._residual += exact
             # The next norm divides by the stream's size, so the error is relative to that.
-            error = (output.reshape(exact.shape) - exact).square().sum(-1)
+            error = (whole.reshape(exact.shape) - exact).square().sum(-1)
             relative = (error / self._residual.square().sum(-1).clamp(min=1e-30))[self._is_text]
             self._found[name] = relative.nan_to_num(_ERROR_OF_NAN, _ERROR_OF_NAN).mean().cpu()
-            output.copy_(exact.view(output.shape))
+            output.copy_(exact.view(output.shape) * share)
         return result
+
+
+def _over_all_ranks(output: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Returns a block's whole output, and the share of it that each rank has to hand on.
+
+    Some models add the ranks' parts up only in the next norm, so their blocks return parts.
+    """
+    parts = tensor_model_parallel_all_gather(output[None].contiguous(), dim=0)
+    if torch.allclose(parts[0], parts[-1], rtol=0.02, equal_nan=True):
+        return output, 1.0
+    return parts.float().sum(0), 1 / len(parts)

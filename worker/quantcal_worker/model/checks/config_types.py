@@ -42,7 +42,9 @@ _OF_TESTED_FAMILIES: Final[dict[str, _Rule]] = {
     **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), _COUNT),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), _COUNT),
     **dict.fromkeys(("num_nextn_predict_layers", "num_kv_shared_layers"), _COUNT),
-    **dict.fromkeys(("mtp_num_hidden_layers", "num_mtp_modules"), _COUNT),
+    **dict.fromkeys(
+        ("mtp_num_hidden_layers", "num_mtp_modules", "full_attention_interval"), _COUNT
+    ),
     **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), _SIZE),
     **dict.fromkeys(("head_dim", "vocab_size", "max_position_embeddings"), _SIZE),
 }

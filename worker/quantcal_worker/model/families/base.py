@@ -42,6 +42,8 @@ class Family:
     """The class that tests have run. Its config and tensor names are checked without vLLM."""
     decoder_types: ClassVar[tuple[str, ...]] = ()
     """The tested `model_type`s of the decoder, if that class can wrap others too."""
+    defaults: ClassVar[Mapping[str, int]] = {}
+    """The sizes that published configs leave to the defaults of transformers' class."""
     derives_head_dim: ClassVar[bool] = False
     """Whether a config without `head_dim` means the hidden size over the heads."""
     mlp_block: ClassVar[str] = "mlp"
@@ -99,6 +101,11 @@ class Family:
     replacements give the published names. Some families interleave gate and up under the same
     names, so with None such stacks are not taken apart."""
 
+    def layer_types(self, settings: Mapping[str, Any]) -> list[str]:
+        """Returns each layer's kind in the family's own words, or nothing if none is stated."""
+        stated = map(settings.get, ("layer_types", "layers_block_type", "hybrid_override_pattern"))
+        return list(map(str, next((each for each in stated if isinstance(each, list | str)), ())))
+
     def draft_count(self, settings: Mapping[str, Any]) -> object:
         """Returns what the language model's `settings` give as the number of MTP layers."""
         return settings.get(self.draft_count_key)
@@ -145,12 +152,12 @@ class Family:
         return (*(f"{layer}.{part}" for layer in layers for part in parts), ".masked_bias")
 
     def needs_unstacking(self, names: Collection[str]) -> bool:
-        """Tells whether vLLM can load a source only once its stacks of experts are taken apart."""
+        """Tells whether vLLM can load a source only in the form that `unstack` gives it."""
         scales = tuple(end + BLOCK_SCALE for end in self.published_stacks)
         return self._is_saved_from_memory(names) or any(name.endswith(scales) for name in names)
 
     def unstack(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """Gives each expert tensors of its own, as ranges of their stacks' bytes."""
+        """Returns the tensors as vLLM loads them. An expert's are ranges of its stacks' bytes."""
         if not self._is_saved_from_memory(tensors):
             return split_stacks(tensors, self.published_stacks)
         published = split_stacks(tensors, TRANSFORMERS_STACKS)

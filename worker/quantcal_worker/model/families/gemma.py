@@ -21,6 +21,7 @@ _GEMMA_LAYER: Final = LLAMA_LAYER._replace(
 
 class Gemma3Text(Family):
     architecture = "Gemma3ForCausalLM"
+    defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
     smoothing = _GEMMA_LAYER._replace(norm_offset=1)
 
 

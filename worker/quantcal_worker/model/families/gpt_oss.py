@@ -22,6 +22,7 @@ _PARTS: Final = {"blocks": "weight_packed", "scales": "weight_scale", "bias": "b
 class GptOss(Family):
     architecture = "GptOssForCausalLM"
     router_module = "router"
+    split_keys = ("num_key_value_heads",)  # vLLM never replicates them here.
     keeps_experts = True
     smoothing = LLAMA_LAYER._replace(
         norm_readers={"input_layernorm": r"self_attn\.[qkv]_proj"},

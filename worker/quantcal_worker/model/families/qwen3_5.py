@@ -25,6 +25,14 @@ class _GatedDeltaNet(Family):
         post_attention_layernorm=r"mlp\.((.+\.)?(gate|up)_proj|gate|shared_expert_gate)",
     )._replace(others=r".*\.(o_proj|out_proj|down_proj)", norm_offset=1)
 
+    def layer_types(self, settings: Mapping[str, Any]) -> list[str]:
+        """Qwen3-Next's config gives only the interval between the layers with attention."""
+        if listed := super().layer_types(settings):
+            return listed
+        interval = int(settings.get("full_attention_interval") or 4)
+        numbers = range(1, int(settings.get("num_hidden_layers") or 0) + 1)
+        return ["linear_attention" if n % interval else "full_attention" for n in numbers]
+
     def draft_count(self, settings: Mapping[str, Any]) -> object:
         """Qwen3-Next's config does not mention the MTP layer that its checkpoints hold."""
         return settings.get(self.draft_count_key, 1)
