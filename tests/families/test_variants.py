@@ -4,7 +4,10 @@ import pytest
 
 from tests.support import reference
 from tests.support.family_checks import FamilyRuns, image_divergence
-from tests.support.jobs import report_in
+from tests.support.jobs import artifact, report_in, run_here, write_job
+from tests.support.modern import write_modern_model
+from tests.support.pictures import data_uri, noise, saved
+from tests.support.saving import jsonl
 
 TOWERS = ["qwen3_vl", "gemma3", "gemma4", "llama4", "mistral3", "idefics3"]
 
@@ -71,3 +74,15 @@ def test_two_ranks_give_the_ranges_of_one(tmp_path, family):
     assert reference.stored_counts(two) == reference.stored_counts(one)
     reference.assert_ranges_agree(*map(reference.stored_ranges, (two, one)), tolerance=1e-3)
     assert report_in(two)["served"]
+
+
+def test_gemma3_takes_any_line_breaks_beside_an_image(tmp_path):
+    breaks = ["\n" * count for count in range(5)]
+    texts = [f"A{before}<start_of_image>{after}B" for before in breaks for after in breaks]
+    rows = [{"text": text, "image": data_uri(saved(noise(0)))} for text in texts]
+    twice = "\n".join(["<start_of_image>"] * 2)
+    rows.append({"text": twice, "images": [data_uri(saved(noise(seed))) for seed in (1, 2)]})
+    (tmp_path / "rows.jsonl").write_bytes(jsonl(rows))
+    model = write_modern_model(tmp_path / "source", "gemma3")
+    job = write_job(tmp_path, model, tmp_path / "rows.jsonl", dataset={"samples": len(rows)})
+    assert artifact(run_here(job), "manifest.json")["samples"] == len(rows)

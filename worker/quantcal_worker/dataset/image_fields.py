@@ -8,7 +8,13 @@ from quantcal_worker.dataset.cells import parse_cell
 
 IMAGE: Final = "\ufdd0image\ufdd0"
 """Marks an image's place in a text. Unicode reserves the outer characters for such inner use."""
-COLUMNS: Final = ("images", "image")
+IMAGE_MARKER: Final = re.compile(r"<image>\n*|\n<image>$")
+"""LLaVA sets a marker apart with a line break, which is not part of the text."""
+COLUMNS: Final = (
+    *("images", "image", "imgs", "img", "image_bytes", "image_base64"),
+    *("image_paths", "image_path", "image_urls", "image_url"),
+)
+"""Where a row fills several of these, they hold the same images, and the first is read."""
 
 _PART_TYPES = ("image", "image_url", "input_image")
 _KEYS = ("bytes", "base64", "image", "image_url", "url", "path", "source", "data", "file_id")

@@ -1,32 +1,32 @@
 """Pairs the images of a row's column with their places in its text or its chat."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from quantcal_worker.common.progress import counted
-from quantcal_worker.dataset.image_fields import IMAGE, is_bare
+from quantcal_worker.dataset.image_fields import IMAGE, IMAGE_MARKER, is_bare
 from quantcal_worker.dataset.row_formats import Chat, Rendered
-
-_MARKER = re.compile(r"<image>\n*|\n<image>$")
-"""LLaVA sets a marker apart with a line break, which is not part of the text."""
 
 
 def has_marker(content: str | Rendered | Chat) -> bool:
     if isinstance(content, Chat):
         return any(has_marker(message["content"]) for message in content.messages)
-    return bool(_MARKER.search(content if isinstance(content, str) else content.text))
+    return bool(IMAGE_MARKER.search(content if isinstance(content, str) else content.text))
 
 
 def place_in_chat(chat: Chat, column: list[Any]) -> Chat:
     """Returns the chat with an image for each of its marks, or raises ValueError."""
     if chat.images:
         # A column beside parts that are complete holds the same images again.
-        if bare := sum(map(is_bare, chat.images)):
-            _check_count(bare, column)
-        rest = iter(column)
+        if bare := list(filter(is_bare, chat.images)):
+            _check_count(len(bare), column)
+        order = [part.get("index") for part in bare]
+        is_numbered = all(number in order for number in range(len(bare)))
+        rest = iter([column[int(number)] for number in order] if is_numbered else column)
         return replace(chat, images=[next(rest) if is_bare(each) else each for each in chat.images])
-    messages = [each | {"content": _MARKER.sub(IMAGE, each["content"])} for each in chat.messages]
+    messages = [
+        each | {"content": IMAGE_MARKER.sub(IMAGE, each["content"])} for each in chat.messages
+    ]
     if places := sum(each["content"].count(IMAGE) for each in messages):
         _check_count(places, column)
     else:
@@ -37,7 +37,7 @@ def place_in_chat(chat: Chat, column: list[Any]) -> Chat:
 
 def place_in_text(text: str, column: list[Any], *, is_rendered: bool) -> str:
     """Returns the text with a mark for each image. With no markers, the images come first."""
-    text = _MARKER.sub(IMAGE, text)
+    text = IMAGE_MARKER.sub(IMAGE, text)
     if IMAGE not in text and not is_rendered:
         return IMAGE * len(column) + text
     _check_count(text.count(IMAGE), column)

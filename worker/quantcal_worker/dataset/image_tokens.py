@@ -1,9 +1,10 @@
 """Turns the rows of a vision-language model into samples, with the tokens of their images."""
 
+import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,10 @@ from quantcal_worker.dataset.images import Spool, decode
 from quantcal_worker.dataset.processor import Processor
 from quantcal_worker.dataset.row_formats import Chat, Content, Rendered
 from quantcal_worker.dataset.sample import Image, ImageSpan, Sample, common_start
-from quantcal_worker.dataset.template import Template
 from quantcal_worker.dataset.tokens import Checked, Encoder, Text
 from quantcal_worker.model.source import SourceModel
 
-_PROCESSOR_TEMPLATE = "chat_template.json"
+_LONG_BREAK = re.compile(r"(?<!\n)\n{3,}+\Z")
 _MOST_CHARACTERS_A_TOKEN = 32
 """Text that lies so far past the cut is not tokenized."""
 
@@ -54,7 +54,15 @@ class ImageEncoder(Encoder):
                 f"the row has {counted(len(given), 'image')}, and its prompt has {found} of "
                 f"{placeholder}: {reason if found < len(given) else 'remove it from the text'}"
             )
-        images = [self._keep(number, each, folder) for number, each in enumerate(given, 1)]
+        images, pixels = list[Image](), 0
+        for number, each in enumerate(given, 1):
+            file, own_pixels = _read(number, each, folder)
+            # An engine decodes all of a row's images at once.
+            if (pixels := pixels + own_pixels) > limits.IMAGE_PIXELS:
+                raise ValueError(
+                    f"the images have more than {limits.IMAGE_PIXELS:,} pixels: scale them down"
+                )
+            images.append(self._spool.keep(file))
         return replace(checked, images=images)
 
     def encode_with_images(self, place: str, checked: Checked, max_length: int) -> Sample:
@@ -66,6 +74,13 @@ class ImageEncoder(Encoder):
         for number, (image, text) in enumerate(zip(checked.images, after, strict=True), 1):
             with _blaming(number):
                 tokens = self._processor.expand(decode(image.read()))
+                # Gemma 3 frames an image in line breaks, and vLLM miscounts longer runs of them.
+                if tokens.startswith("\n"):
+                    expanded, unexpanded = (
+                        _LONG_BREAK.sub("\n\n", t) for t in (expanded, unexpanded)
+                    )
+                if tokens.endswith("\n"):
+                    text = text.lstrip("\n")
                 before, through = (self._ids(row, each) for each in (expanded, expanded + tokens))
                 if len(through) > max_length:
                     if spans:
@@ -84,6 +99,7 @@ class ImageEncoder(Encoder):
         ids = np.array(self._ids(row, expanded), np.int32)
         sample = Sample(ids, tuple(spans), tuple(self._ids(row, unexpanded)), identity)
         sample = sample.cut(max_length)
+        # A row may be one image and no text, which must not pass for an empty one.
         self._accept(place, checked, sample.text_ids.tolist() or [0])
         return sample
 
@@ -96,25 +112,18 @@ class ImageEncoder(Encoder):
             text = place_in_text(text, column, is_rendered=is_chat).replace(IMAGE, framed)
         return Rendered(text) if is_rendered else text
 
-    def _keep(self, number: int, given: object, folder: ImageFolder) -> Image:
-        with _blaming(number):
-            found = content_or_path(given)
-            content = folder.read(found) if isinstance(found, str) else found
-        with _blaming(number, f" ({found})" if isinstance(found, str) else ""):
-            decode(content)
-        return self._spool.keep(content)
-
     def _ids(self, row: Text, text: str) -> list[int]:
         # No text has more tokens than bytes, so this cuts nothing.
         return self._tokenized(replace(row, text=text), 4 * len(text) + 8)
 
-    @cached_property
-    def _template(self) -> Template:
-        # A processor may have a template of its own, which vLLM's server prefers.
-        if _PROCESSOR_TEMPLATE in self._source.non_weight_files:
-            template = self._source.read_json(_PROCESSOR_TEMPLATE).get("chat_template")
-            self._tokenizer.chat_template = template or self._tokenizer.chat_template
-        return Template(self._tokenizer)
+
+def _read(number: int, given: object, folder: ImageFolder) -> tuple[bytes, int]:
+    """Returns an image's file and its number of pixels, once it is known to decode."""
+    with _blaming(number):
+        found = content_or_path(given)
+        content = folder.read(found) if isinstance(found, str) else found
+    with _blaming(number, f" ({found})" if isinstance(found, str) else ""):
+        return content, math.prod(decode(content).size)
 
 
 @contextmanager

@@ -28,7 +28,9 @@ def decode(content: bytes) -> PIL.Image.Image:
             picture = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
             if picture.width * picture.height > limits.IMAGE_PIXELS:
                 raise PIL.Image.DecompressionBombError
-            return _on_white(PIL.ImageOps.exif_transpose(picture))
+            # Pillow would clip wider samples to 8 bits, which leaves nearly all of them white.
+            if not picture.mode.startswith(("I", "F")):
+                return _on_white(PIL.ImageOps.exif_transpose(picture))
     except PIL.Image.DecompressionBombError:
         raise ValueError(
             f"it has more than {limits.IMAGE_PIXELS:,} pixels: scale it down"
@@ -39,6 +41,7 @@ def decode(content: bytes) -> PIL.Image.Image:
         raise ValueError(f"it is in none of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise ValueError(f"it is damaged or cut short ({error})") from error
+    raise ValueError("it has more than 8 bits for each shade of grey: save it in 8 bits")
 
 
 def _on_white(picture: PIL.Image.Image) -> PIL.Image.Image:

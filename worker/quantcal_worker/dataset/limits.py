@@ -13,7 +13,7 @@ IMAGES = 64
 IMAGE_SIZE = 32 * 2**20
 """The largest image file, in bytes. In Base64 it still fits a row."""
 IMAGE_PIXELS = 2**26
-"""The most pixels in an image, which is checked before it is decoded. They take 256 MiB."""
+"""The most pixels in an image, checked before it is decoded, and in a row. They take 256 MiB."""
 BLANK_LINES = 2_000_000
 """The longest run of blank lines. A spreadsheet may write all of its million empty rows."""
 EXPANSION = {"gzip": 1000, "zstd": 10_000}

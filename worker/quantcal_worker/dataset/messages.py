@@ -6,7 +6,7 @@ from typing import Any
 
 from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.cells import parse_cell
-from quantcal_worker.dataset.image_fields import IMAGE, is_image_part, listed
+from quantcal_worker.dataset.image_fields import IMAGE, IMAGE_MARKER, is_image_part, listed
 
 Message = dict[str, Any]
 """Its `content` is text, in which `IMAGE` marks the place of each of its `images`."""
@@ -162,7 +162,7 @@ def _message(turn: dict[str, Any]) -> Message:
     # vLLM's server takes either name, and gives the template both.
     if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
         turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call", "images")
+    read = (*_SPEAKER, *_CONTENT, "tool_calls", "function_call", "images", "image")
     return message | {key: value for key, value in turn.items() if key not in read}
 
 
@@ -172,8 +172,13 @@ def _content(content: object, turn: dict[str, Any]) -> Message:
         runs = ((is_image, list(run)) for is_image, run in groupby(parts, is_image_part))
         text = "".join(IMAGE * len(run) if is_image else text_of(run) for is_image, run in runs)
         return {"content": text, "images": images}
-    if images := listed(turn.get("images"), "images"):  # Ollama keeps them beside the text.
-        return {"content": IMAGE * len(images) + text_of(content), "images": images}
+    # Ollama keeps them beside the text.
+    if images := listed(turn.get("images") or turn.get("image"), "images"):
+        text = IMAGE_MARKER.sub(IMAGE, text_of(content))
+        unplaced = len(images) - text.count(IMAGE)
+        if unplaced < 0:
+            raise ValueError("a message has more <image> markers than images")
+        return {"content": IMAGE * unplaced + text, "images": images}
     return {"content": text_of(content)}
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from mimetypes import guess_type
 from typing import Any
 
 from quantcal_worker.dataset import image_fields
@@ -166,10 +167,16 @@ def content_of(row: Fields, column: str | None) -> Content:
 
 def image_column(row: Fields) -> tuple[str, object] | None:
     """Returns the name and the value of the row's column of images, if that is filled."""
-    for name, value in row.items():
-        if is_image_column(name) and value and value != "[]" and not _is_nan(value):
-            return name, value
-    return None
+    filled = {
+        normalize_name(name): (name, value)
+        for name, value in row.items()
+        if value and value != "[]" and not _is_nan(value)
+    }
+    if column := next(filter(filled.get, image_fields.COLUMNS), None):
+        return filled[column]
+    # This is the Hub's ImageFolder layout. A dataset of code may have such a column too.
+    name, value = filled.get("file_name", ("", ""))
+    return (name, value) if (guess_type(str(value))[0] or "").startswith("image/") else None
 
 
 def is_image_column(name: str) -> bool:

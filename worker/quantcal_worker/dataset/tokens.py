@@ -17,6 +17,7 @@ from quantcal_worker.dataset.sample import Image, Sample, TokenIds
 from quantcal_worker.dataset.template import Template
 from quantcal_worker.model.source import SourceModel
 
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _SPARE_TOKENS = 512
 """Cutting a text changes its last few tokens, so the cut lies at least this far past those kept."""
 _CHARACTERS_A_TOKEN = 6
@@ -42,7 +43,7 @@ class Checked:
 
 
 class Encoder:
-    """Checks and tokenizes rows. `check` sees the whole row, so `max_length` makes none bad."""
+    """Checks and tokenizes rows. `check` sees the whole row, whatever `max_length` is."""
 
     def __init__(self, source: SourceModel, *, trust_remote_code: bool) -> None:
         self._source = source
@@ -132,7 +133,16 @@ class Encoder:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self._tokenizer)
+        source, tokenizer = self._source, self._tokenizer
+        if "vision_config" in source.config.document and _PROCESSOR_TEMPLATE in source.origin.files:
+            # vLLM's server prefers a processor's own template, unless the chat has tools.
+            own = tokenizer.chat_template
+            preferred = source.read_json(_PROCESSOR_TEMPLATE).get("chat_template") or own
+            if own and preferred != own:
+                for_tools = tokenizer.get_chat_template(tools=[])
+                preferred = {"default": preferred, "tool_use": for_tools}
+            tokenizer.chat_template = preferred
+        return Template(tokenizer)
 
     @cached_property
     def _tokenizer(self) -> Any:

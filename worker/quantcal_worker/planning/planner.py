@@ -27,7 +27,7 @@ from quantcal_worker.plan.types import (
 )
 from quantcal_worker.planning import legacy_outputs, memory, trials
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
-from quantcal_worker.planning.images import plan_images
+from quantcal_worker.planning.images import on_missing_images, plan_images
 from quantcal_worker.planning.model_checks import check_model
 from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.rows import Rows, choose_rows
@@ -131,7 +131,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
         reused=reuse.digest if reuse else None,
         verification=verification,
         min_capability=layout.plan.min_capability if layout else None,
-        notes=samples.notes if samples else [],
+        notes=samples.notes + on_missing_images(spec, source, samples.encoded) if samples else [],
         fingerprint="",
         model_identity="",
     )

@@ -4,13 +4,14 @@ import base64
 import hashlib
 import json
 import os
+import shutil
 import struct
 import tracemalloc
 import zlib
 
 import PIL.Image
 import pytest
-from transformers import AutoProcessor
+from transformers import AutoProcessor, AutoTokenizer
 
 from quantcal_api.spec import Dataset, Spec
 from quantcal_worker.common.errors import StageError
@@ -361,6 +362,62 @@ def test_a_processors_own_template_is_used(model, processor, save, tmp_path):
     spec = Spec(model={"uri": str(tmp_path)}, dataset=dataset, output={"uri": "-"})
     (ids,) = samples_after(0, spec, SourceModel(spec.model, spec.storage), dataset, 1000).ids
     assert ids.tolist() == expected(processor, ASKED, [WIDE])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"language_model_only": True}])
+def test_a_chat_with_tools_takes_the_tokenizers_template(model, save, tmp_path, arguments):
+    folder = shutil.copytree(model, tmp_path / "two-templates")
+    (folder / "chat_template.jinja").write_text("{{ tools | length }}{{ messages[0].content }}")
+    (folder / "chat_template.json").write_text('{"chat_template": "P{{ messages[0].content }}"}')
+    plain = {"messages": [{"role": "user", "content": "Hi"}]}
+    rows = [plain, plain | {"tools": [{"type": "function", "function": {"name": "f"}}]}]
+    dataset = Dataset(uri=str(save({"rows.jsonl": jsonl(rows)})))
+    spec = Spec(
+        model={"uri": str(folder)}, dataset=dataset, engine={"args": arguments}, output={"uri": "-"}
+    )
+    found = samples_after(0, spec, SourceModel(spec.model, spec.storage), dataset, 1000).ids
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert list(map(tokenizer.decode, found)) == ["PHi", "1Hi"]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [{"image_path": "a.png"}, {"img": "a.png"}, {"file_name": "a.png"}, {"Image URL": data_uri(A)}],
+)
+def test_a_column_of_images_may_have_other_names(samples, save, beside):
+    (sample,) = samples(save({"rows.jsonl": jsonl([{"text": "A cat."} | beside]), "a.png": A}))
+    assert contents(sample) == [A]
+
+
+def test_the_name_of_a_file_of_code_is_no_image(samples, save):
+    (sample,) = samples(save({"rows.jsonl": jsonl([{"text": "pass", "file_name": "a.py"}])}))
+    assert not sample.spans
+
+
+def test_parts_that_are_numbered_take_their_own_images(samples, save):
+    messages = chat(BARE | {"index": 1}, BARE | {"index": 0}, "Which?", answer="Both.")
+    row = {"messages": messages, "images": [data_uri(A), data_uri(B)]}
+    (sample,) = samples(save({"rows.jsonl": jsonl([row])}))
+    assert contents(sample) == [B, A]
+
+
+def test_a_marker_places_the_image_of_its_own_message(samples, processor, save):
+    asked = {"role": "user", "content": "What?<image>", "image": data_uri(A)}
+    row = {"messages": [asked, {"role": "assistant", "content": "Noise."}]}
+    (sample,) = samples(save({"rows.jsonl": jsonl([row])}))
+    assert sample.ids.tolist() == expected(processor, chat("What?", BARE, answer="Noise."), [WIDE])
+
+
+def test_a_rows_images_share_the_limit_of_pixels(problem, save, monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_PIXELS", 1000)
+    row = {"text": "Two.", "images": [data_uri(A), data_uri(B)]}
+    assert "images have more than 1,000 pixels" in problem(save({"rows.jsonl": jsonl([row])}))
+
+
+@pytest.mark.parametrize(("mode", "form"), [("I;16", "PNG"), ("I", "TIFF"), ("F", "TIFF")])
+def test_a_picture_that_8_bits_would_clip_is_refused(mode, form):
+    with pytest.raises(ValueError, match="save it in 8 bits"):
+        decode(saved(PIL.Image.new(mode, (2, 2), 1000), form))
 
 
 def test_a_picture_is_turned_upright_and_put_on_white():

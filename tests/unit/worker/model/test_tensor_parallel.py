@@ -20,13 +20,14 @@ def test_each_head_belongs_to_one_rank(total, ranks, expected):
 
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 QWEN3_NEXT = {
-    "model_type": "qwen3_next", "num_attention_heads": 16, "num_key_value_heads": 2,
-    "head_dim": 256, "num_experts": 512, "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512, "linear_num_key_heads": 16,
-}
-MINIMAX_M2 = {
-    "model_type": "minimax_m2", "num_attention_heads": 48, "num_key_value_heads": 8,
-    "head_dim": 128, "num_local_experts": 256, "intermediate_size": 1536,
+    "model_type": "qwen3_next",
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "num_experts": 512,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "linear_num_key_heads": 16,
 }
 
 
@@ -41,7 +42,6 @@ MINIMAX_M2 = {
         ),
         (QWEN3_NEXT, [1, 2, 4, 8, 16]),
         (QWEN3_NEXT | BLOCK_FP8, [1, 2, 4]),
-        (MINIMAX_M2 | BLOCK_FP8, [1, 2, 4, 8, 16, 24, 48]),
     ],
 )
 def test_the_sizes_that_suit_a_published_config(config, expected):

@@ -18,7 +18,8 @@ MINIMAX_M2 = ATTENTION | BLOCKS | {"num_local_experts": 256, "intermediate_size"
 @pytest.mark.parametrize(
     ("config", "sliced", "whole"),
     [
-        (MINIMAX_M2, [1, 2, 4], [1, 2, 4, 8, 16]),
+        # vLLM cuts the experts' blocks finer, or pads them.
+        (MINIMAX_M2, [1, 2, 4, 8, 16, 24, 48], [1, 2, 4, 8, 16]),
         (ATTENTION | {"num_experts": 4, "moe_intermediate_size": 16}, [1, 2, 4, 8, 16], [1, 2, 4]),
         (ATTENTION | {"num_experts": 8, "moe_intermediate_size": 6}, [1, 2], [1, 2, 4, 8]),
         (
@@ -34,8 +35,9 @@ def test_the_number_of_experts_must_divide_in_place_of_their_width(config, slice
 
 
 def test_a_refusal_names_the_switch_that_would_help():
+    narrow = ATTENTION | {"num_experts": 8, "moe_intermediate_size": 4}
     with pytest.raises(StageError, match=r"1, 2, 4, or 8 with parallelism.expertParallel$"):
-        check_tensor_parallel(ModelConfig(MINIMAX_M2), 8)
+        check_tensor_parallel(ModelConfig(narrow), 8)
 
 
 def test_whole_experts_need_not_split_into_groups(quantcal, job, model):

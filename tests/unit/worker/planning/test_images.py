@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from transformers import AutoProcessor
 
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.processor import Processor
+from quantcal_worker.dataset.sample import ImageSpan, Sample
 from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.planning.images import plan_images
@@ -152,3 +154,17 @@ def test_stored_images_come_back_and_damage_is_noticed(spec):
 
     prepare(job.spec)
     assert pictures_of([*job.work.read_samples(unit), *cache.rows()]) == PICTURES[:4]
+
+
+@pytest.mark.parametrize(("picture", "is_noted"), [(None, True), (PICTURES[0], False)])
+def test_a_vision_model_that_gets_no_image_is_noted(spec, picture, is_noted):
+    rows = [about(picture), *(about(None, f"Question {n}?") for n in range(12))]
+    notes = check(spec(rows, 4)).plan.notes
+    assert any("fitted to text alone" in note for note in notes) == is_noted
+
+
+def test_gemma_needs_a_batch_that_holds_an_image(spec, modern_model):
+    sample = Sample(np.arange(90), (ImageSpan(None, 10, 80),))
+    gemma = spec(ROWS, 4, model=modern_model("gemma3"), engine={"maxBatchedTokens": 64})
+    with pytest.raises(StageError, match="70 tokens, and this model must run them in one batch"):
+        plan_images(gemma, SourceModel(gemma.model, gemma.storage), [sample])

@@ -92,6 +92,8 @@ class Family:
     """The modules that run more than once for each token, by the end of their names."""
     published_stacks: ClassVar[Stacks] = {}
     """The stacks of experts in the family's published checkpoints."""
+    keeps_images_whole: ClassVar[bool] = False
+    """Whether an image's tokens may attend to each other, so that one batch must hold them all."""
     keeps_experts: ClassVar[bool] = False
     """Whether a checkpoint takes the routed experts over from the source unchanged."""
     transformers_needs_stacks: ClassVar[bool] = False

@@ -27,6 +27,7 @@ class Gemma3Text(Family):
 
 class Gemma3(Gemma3Text):
     architecture = "Gemma3ForConditionalGeneration"
+    keeps_images_whole = True
 
     def needs_unstacking(self, names: Collection[str]) -> bool:
         return any(map(_SHORTENED_TOWER.match, names))
@@ -52,3 +53,4 @@ class Gemma4Text(Family):
 
 class Gemma4(Gemma4Text):
     architecture = "Gemma4ForConditionalGeneration"
+    keeps_images_whole = True
