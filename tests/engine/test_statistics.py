@@ -65,8 +65,9 @@ def test_the_search_agrees_with_brute_force_over_the_raw_values(output, seen_by_
         amax = float(torch.cat(pieces).abs().max())
         searched = torch.cat(pieces[:SEARCHED])
         errors = search_errors(searched.bfloat16(), amax, SEARCH)
-        best = min(errors, key=errors.get)
-        assert chosen == pytest.approx(best)
+        (best,) = (multiplier for multiplier in errors if multiplier == pytest.approx(chosen))
+        # A value that vLLM and transformers round apart can decide a tie as close as this.
+        assert errors[best] == pytest.approx(min(errors.values()), rel=2e-4)
         tuned = scales[key.replace(".attn.", ".") + ".scale"]
         assert tuned == pytest.approx(2 * amax / 448 * best, rel=1e-4)
 

@@ -25,7 +25,7 @@ class Replica:
 
     def run(self, unit, samples):
         _wait_at_gate(unit)
-        ids = [int(token) for sample in samples for token in sample]
+        ids = [int(token) for sample in samples for token in sample.ids]
         yield len(ids)
         return [{name: _observe(name, ids, number) for number, name in enumerate(self.sites)}]
 
