@@ -10,7 +10,7 @@ from quantcal_worker.stages.check import check
 from tests.support import reference
 from tests.support.family_checks import WITH_DRAFT
 from tests.support.jobs import load_spec, report_in, run_here, write_job
-from tests.support.modern import MODERN, write_modern_model
+from tests.support.modern import MODERN, dequantized, write_modern_model
 from tests.support.pictures import chat, noise, processed, saved
 from tests.support.saving import parquet
 
@@ -43,7 +43,9 @@ def test_the_source_predicts_what_it_does_in_transformers(tmp_path, family):
     samples = check(load_spec(job)).held_out
     output = run_here(job)
 
-    processor, model = AutoProcessor.from_pretrained(source), reference.load(source)
+    is_plain = "fp8" not in family
+    model = reference.load(source if is_plain else dequantized(source, tmp_path / "plain"))
+    processor = AutoProcessor.from_pretrained(source)
     tokens = sum(processed(processor, *row)["input_ids"].numel() for row in calibrated)
     counts = reference.stored_counts(output)
     assert {count for key, count in counts.items() if key.endswith("o_proj")} == {tokens}
@@ -58,5 +60,7 @@ def test_the_source_predicts_what_it_does_in_transformers(tmp_path, family):
         losses.append(loss[sample.tagged[1:] >= 0])
     report = report_in(output)
     assert report["served"]
-    assert report["basePerplexity"] == pytest.approx(math.exp(torch.cat(losses).mean()), rel=1e-4)
+    assert report["basePerplexity"] == pytest.approx(
+        math.exp(torch.cat(losses).mean()), rel=1e-4 if is_plain else 0.1
+    )
     assert (report["draft"] is not None) == (family in WITH_DRAFT)

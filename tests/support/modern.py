@@ -166,7 +166,13 @@ MODERN = {
                 "weight_block_size": [128, 128],
                 "modules_to_not_convert": [
                     *(f"model.language_model.layers.0.linear_attn.in_proj_{end}" for end in "ab"),
-                    *("model.visual", "lm_head", "mlp.gate", "shared_expert_gate"),
+                    *(f"model.visual.blocks.0.attn.{name}" for name in ("qkv", "proj")),
+                    *(
+                        f"model.visual.{part}.linear_fc{n}"
+                        for part in ("blocks.0.mlp", "merger")
+                        for n in (1, 2)
+                    ),
+                    *("lm_head", "mlp.gate", "shared_expert_gate"),
                 ],
             }
         },
