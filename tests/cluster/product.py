@@ -129,10 +129,21 @@ class Job:
 
     def events(self):
         """Their reasons, in the order in which they were written."""
-        events = self.cluster.items("events", self.namespace)
-        events.sort(key=lambda event: int(event["metadata"]["resourceVersion"]))
-        uid = self.cluster.get("calibrationjob", self.name, self.namespace)["metadata"]["uid"]
-        return [each["reason"] for each in events if each["involvedObject"].get("uid") == uid]
+
+        def written():
+            job = self.cluster.get("calibrationjob", self.name, self.namespace)
+            events = self.cluster.items("events", self.namespace)
+            events.sort(key=lambda event: int(event["metadata"]["resourceVersion"]))
+            uid, status = job["metadata"]["uid"], job["status"]
+            reasons = [
+                each["reason"] for each in events if each["involvedObject"].get("uid") == uid
+            ]
+            # The event of a job's end follows its status by a moment.
+            has_ended = status["phase"] in ("Succeeded", "Failed")
+            is_late = has_ended and status["conditions"][0]["reason"] not in reasons
+            return None if is_late else reasons
+
+        return self.cluster.wait_until(written, f"the events of {self.name}")
 
     def wait_for(self, phase, reason=None, timeout=180):
         """Returns the Ready condition once the job stands there. Gives up if it ends elsewhere."""

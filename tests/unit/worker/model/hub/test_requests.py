@@ -61,7 +61,7 @@ def test_a_moe_takes_a_few_requests_a_file(tmp_path, monkeypatch, serves, scheme
     recipe = {"scheme": scheme, "errorFeedback": False, "clipping": False}
 
     def prepared(name, model, pods):
-        engine = {"engine": {"device": "cuda"}}  # Block-FP8 is not planned for a CPU.
+        engine = {"engine": {"device": "cuda"}}
         return prepare_and_merge(
             small_job(tmp_path / name, model, engine, parallelism=pods, **recipe)
         )
