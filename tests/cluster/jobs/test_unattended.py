@@ -76,6 +76,8 @@ def watch_calibration_end(job, gate):
     before = len(ray_pods())
     gate.allow_units(job.status()["plan"]["units"])
     job.cluster.wait_until(lambda: not ray_pods(), "Ray's pods to go", timeout=400)
+    # A RayCluster is deleted in the foreground, and so outlives its pods by a moment.
+    job.cluster.wait_until(lambda: not job.children("rayclusters"), "the RayCluster to go")
     gone = time.time()
     (driver,) = job.children("pods", "driver")
     ended = driver["status"]["containerStatuses"][0]["state"]["terminated"]["finishedAt"]
@@ -83,7 +85,6 @@ def watch_calibration_end(job, gate):
         ray_pods_before=before,
         seconds=gone - datetime.fromisoformat(ended).timestamp(),
         phase=job.status()["phase"],
-        clusters=job.children("rayclusters"),
     )
 
 
@@ -103,7 +104,7 @@ def test_ray_s_pods_go_without_the_operator_which_still_learns_the_outcome(run):
     seen = run.unattended
     print(f"Ray's pods went {seen.seconds:.0f} s after the driver's end")
 
-    assert (seen.ray_pods_before, seen.clusters, seen.phase) == (2, [], "Calibrating")
+    assert (seen.ray_pods_before, seen.phase) == (2, "Calibrating")
     assert seen.seconds < 180
     phases = ["Preparing", "Provisioning", "Calibrating", "Merging", "Quantizing", "Succeeded"]
     assert run.job.events() == phases
