@@ -3,7 +3,6 @@
 The same class runs as a Ray actor and, when DP is 1, in the main process.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +17,7 @@ from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import require_driver
 from quantcal_worker.engine.gpu_capability import check_gpu_can_serve
-from quantcal_worker.model.config import CONFIG, ModelConfig
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics, merge
@@ -63,7 +62,7 @@ class Rank:
         if VERIFIES_ELSEWHERE_VARIABLE not in os.environ:
             check_gpu_can_serve(self.spec, self.plan, compute_capability())
         folder = fetch_model(self.job)
-        config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
+        config = ModelConfig.read(folder)
         self._is_tested = config.is_tested_architecture
         arguments = to_calibrate(self.spec, self.plan, folder, spans_bundles=spans_bundles)
         self.replica = Replica(arguments, self.plan.engine)

@@ -1,6 +1,5 @@
 """Builds the arguments that vLLM starts with: to calibrate, to predict rows, or to be timed."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from quantcal_worker.engine.cpu_cache import cpu_cache
 from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
 from quantcal_worker.engine.image_arguments import image_arguments
 from quantcal_worker.engine.user_arguments import READERS, check_user_arguments
-from quantcal_worker.model.config import CONFIG, ModelConfig
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.weight_files import weight_paths
 from quantcal_worker.plan.types import Device, ImageInputs, Plan
 
@@ -141,7 +140,7 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         arguments["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     settings = arguments.get("additional_config", {}) | config.extra.get("additional_config", {})
     arguments |= config.extra | {"additional_config": settings}
-    model = ModelConfig(json.loads((config.folder / CONFIG).read_bytes()))
+    model = ModelConfig.read(config.folder)
     # No hook reaches into a source's MXFP4 experts, and only some GPUs run them in Triton.
     if config.device == "cpu" or model.has_mxfp4_experts:
         arguments.pop("moe_backend", None)

@@ -21,7 +21,7 @@ from quantcal_worker.engine.arguments import (
     tensor_names,
 )
 from quantcal_worker.engine.user_arguments import READERS
-from quantcal_worker.model.config import CONFIG, ModelConfig
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import INDEX
 from quantcal_worker.model.tied_head import EMBEDDING, HEAD, head_is_the_embedding
 from quantcal_worker.model.weight_files import weight_paths
@@ -48,7 +48,7 @@ class _SafetensorsLoader(DefaultModelLoader):
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         folder = Path(model_config.model)
-        config = ModelConfig(json.loads((folder / CONFIG).read_bytes()))
+        config = ModelConfig.read(folder)
         lacks_embedding = head_is_the_embedding(config, tensor_names(folder))
         for name, tensor in super().get_all_weights(model_config, model):
             if lacks_embedding and name == HEAD:
@@ -62,7 +62,7 @@ class _UnstackingLoader(_SafetensorsLoader):
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         folder = Path(source.model_or_path)
         # vLLM gives a draft's config another model type.
-        family = ModelConfig(json.loads((folder / CONFIG).read_bytes())).family
+        family = ModelConfig.read(folder).family
         files = {str(path): np.memmap(path, mode="c") for path in weight_paths(folder)}
 
         def read(file: str, start: int, end: int) -> memoryview:

@@ -1,7 +1,9 @@
 """Reads from config.json the facts that planning needs. A fact that is not stated is None."""
 
+import json
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from quantcal_worker.model.families import family_of
 from quantcal_worker.model.families.base import Family, SmoothingRules
@@ -15,6 +17,11 @@ WEIGHTS_KEY = "transformers_weights"
 @dataclass(frozen=True)
 class ModelConfig:
     document: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Reads the config of a model that has been fetched, and so checked."""
+        return cls(json.loads((folder / CONFIG).read_bytes()))
 
     def unquantized(self) -> "ModelConfig":
         """Returns the config without the keys that describe the source's files."""

@@ -117,23 +117,33 @@ class SourceModel:
     def has_tokenizer(self) -> bool:
         return any(name.startswith(_TOKENIZER_FILES) for name in self.non_weight_files)
 
-    @cached_property
+    @property
     def tensors(self) -> dict[str, StoredTensor]:
         """Where each tensor is stored. A model that its headers show to be unusable is refused."""
+        return self._checked_tensors[0]
+
+    @property
+    def unstacked(self) -> dict[str, StoredTensor]:
+        """The same tensors as vLLM loads them, with each expert's apart."""
+        return self._checked_tensors[1]
+
+    @cached_property
+    def _checked_tensors(self) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
         config = self.config
         self.check_generates_text()
         if not self.weight_files:
             raise self._lacking(f"{self.uri} has no .safetensors weights", self._advice())
         tensors = self._read_headers(self.weight_files)
-        problem = quantization_mismatch(config, config.family.unstack(tensors))
+        unstacked = config.family.unstack(tensors)
+        problem = quantization_mismatch(config, unstacked)
         # Any other quantization has names and shapes of its own, and is refused as such.
         if not problem and config.has_usable_weights:
-            problem = why_incomplete(config, tensors, self._weights.weight_map)
+            problem = why_incomplete(config, tensors, unstacked, self._weights.weight_map)
             if not problem and config.is_tested:
-                problem = wrong_shape(config, tensors)
+                problem = wrong_shape(config, unstacked)
         if problem:
             raise StageError(Cause.INVALID_MODEL, f"{self.uri} {problem}")
-        return tensors
+        return tensors, unstacked
 
     @cached_property
     def signature(self) -> Signature:

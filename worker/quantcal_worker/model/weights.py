@@ -36,7 +36,7 @@ class WeightReader:
 
     @classmethod
     def of(cls, source: SourceModel) -> Self:
-        tensors = source.config.family.unstack(source.tensors)
+        tensors = source.unstacked
         settings = source.config.quantization or {}
         scales = {
             n.removesuffix(BLOCK_SCALE): t for n, t in tensors.items() if n.endswith(BLOCK_SCALE)

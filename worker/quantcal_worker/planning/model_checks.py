@@ -11,14 +11,13 @@ from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.tensor_parallel import check_expert_parallel, check_tensor_parallel
 from quantcal_worker.model.tied_head import HEAD, is_tied, tied_pair
-from quantcal_worker.plan.types import Device
 from quantcal_worker.storage.safetensors import same_values
 
 _INTERLEAVING = ("marlin", "triton_unfused")
 """The MXFP4 kernels that take the rows of gate and up as they come, alternating."""
 
 
-def check_model(spec: Spec, source: SourceModel, device: Device) -> None:
+def check_model(spec: Spec, source: SourceModel) -> None:
     """Runs the checks that are too slow for each stage to repeat. `SourceModel` runs the rest."""
     calibrates = spec.calibration.from_ is None
     source.check_generates_text()

@@ -97,7 +97,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
     workspace.check_folders(source)
     reuse = Reuse.open(spec, source, workspace.reused) if workspace.reused else None
     device = _set_up_device(spec, source, engines_are_local=engines_are_local)
-    check_model(spec, source, device)
+    check_model(spec, source)
     tried = trials.check_source(spec, source) if trials.needs_trials(spec, source) else None
 
     collected = reuse.collected if reuse else _stats_to_collect(spec, source)
@@ -110,9 +110,9 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
     draft = spec.verifies and calibrates_mtp(spec, source) if reuse else collected.mtp
     verification = plan_verification(spec, layout, device, rows.held_out, draft=draft)
     samples = rows.calibration
-    engine = _engine_settings(spec, source, layout, collected, device) if samples else None
-    if engine and samples:
-        engine = engine.replace(images=plan_images(spec, source, samples.encoded))
+    engine = None
+    if samples:
+        engine = _engine_settings(spec, source, layout, collected, device, samples.encoded)
     if reuse and layout:
         reuse.check_covers(layout.plan)
     plan = Plan(
@@ -207,6 +207,7 @@ def _engine_settings(
     layout: Layout | None,
     collected: CollectedStats,
     device: Device,
+    samples: list[Sample],
 ) -> EngineSettings:
     return EngineSettings(
         version=version("vllm"),
@@ -221,6 +222,7 @@ def _engine_settings(
         or bool(layout and layout.plan.techniques),
         mtp=collected.mtp,
         args=preflight.checked_arguments(spec.engine.args, "engine.args"),
+        images=plan_images(spec, source, samples),
     )
 
 

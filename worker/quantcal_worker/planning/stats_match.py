@@ -10,7 +10,7 @@ from quantcal_worker.statistics.observation import AmaxBySite
 def find_mismatch(amax: AmaxBySite, source: SourceModel) -> str | None:
     """Describes the first difference between the statistics and the model, if there is one."""
     drafts = _layers(f"{prefix}eh_proj" for prefix in source.config.mtp_layers)
-    tensors = source.config.family.unstack(source.tensors)
+    tensors = source.unstacked
     experts = _experts_by_layer(tensors)
     for what, stored, actual in (
         ("layer", _layers(amax), _layers(tensors)),

@@ -101,9 +101,9 @@ def _try_source(
 
 def _source_tensors(source: SourceModel) -> dict[str, TensorMeta]:
     """Returns the tensors as our loaders hand them to vLLM."""
-    family, stored = source.config.family, source.tensors
-    if family.needs_unstacking(stored):
-        stored = family.unstack(stored)
+    stored = source.tensors
+    if source.config.family.needs_unstacking(stored):
+        stored = source.unstacked
     if head_is_the_embedding(source.config, stored):
         stored = {EMBEDDING: stored[HEAD]} | stored
     return {name: TensorMeta(DTYPES[each.dtype], each.shape) for name, each in stored.items()}

@@ -53,11 +53,13 @@ class _Metadata:
     """
 
 
-class _MetadataBuilder(AttentionMetadataBuilder):
+class PlainMetadataBuilder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """This only calls the base class's constructor, which is marked abstract."""
         super().__init__(*args, **kwargs)
 
+
+class _MetadataBuilder(PlainMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> _Metadata:

@@ -14,10 +14,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopkIndicesBuffer
 from vllm.model_executor.models import deepseek_v2
-from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
 
 from quantcal_worker.common import fp8
+from quantcal_worker.engine.cpu.attention import PlainMetadataBuilder
 
 _FP8 = torch.float8_e4m3fn
 _SMALLEST_AMAX = 1e-4
@@ -50,11 +50,7 @@ class _Metadata:
             yield slice(start, stop), cache[blocks, positions % block_size]
 
 
-class _MetadataBuilder(AttentionMetadataBuilder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """This only calls the base class's constructor, which is marked abstract."""
-        super().__init__(*args, **kwargs)
-
+class _MetadataBuilder(PlainMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> _Metadata:

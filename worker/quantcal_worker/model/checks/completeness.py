@@ -5,14 +5,13 @@ A sound model must never be refused, so only what vLLM is known to need is requi
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Final
 
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.names import module_key, split_model_layer, without_numbers
 from quantcal_worker.model.tied_head import is_tied
-from quantcal_worker.storage.safetensors import StoredTensor
 
 _Layers = dict[int, set[str]]
 """Each layer's tensors, by their names within it."""
@@ -33,7 +32,7 @@ _GOING_TOGETHER: Final = (
 
 
 def why_incomplete(
-    config: ModelConfig, tensors: Mapping[str, StoredTensor], indexed: Iterable[str]
+    config: ModelConfig, tensors: Collection[str], unstacked: Iterable[str], indexed: Iterable[str]
 ) -> str | None:
     """Says what the model lacks, if anything. `indexed` are the tensors that its index lists."""
     if unstored := _unstored(config, tensors, indexed):
@@ -45,7 +44,7 @@ def why_incomplete(
         )
     if not config.is_tested_architecture or not tensors:
         return None
-    names = set(map(module_key, config.family.unstack(tensors)))
+    names = set(map(module_key, unstacked))
     layers = _by_layer(names)
     if not layers:
         example = min(names, key=lambda name: ("layers." not in name, name))

@@ -11,9 +11,9 @@ Size = tuple[str, int | None]
 """A formula over the config's keys, and its value if the config states them all."""
 
 
-def wrong_shape(config: ModelConfig, tensors: Mapping[str, StoredTensor]) -> str | None:
+def wrong_shape(config: ModelConfig, unstacked: Mapping[str, StoredTensor]) -> str | None:
     """Describes the first tensor of a tested family whose shape contradicts the config."""
-    expected, unstacked = _expected(config), config.family.unstack(tensors)
+    expected = _expected(config)
     for name, tensor in unstacked.items():
         module, _, part = name.rpartition(".")
         if in_layer := split_model_layer(module):

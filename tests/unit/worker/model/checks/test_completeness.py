@@ -13,6 +13,10 @@ from quantcal_worker.storage.safetensors import StoredTensor
 from tests.support.families import COMMON_CONFIG, FAMILIES
 
 
+def lacking(config, tensors, indexed):
+    return why_incomplete(config, tensors, config.family.unstack(tensors), indexed)
+
+
 def published(family, **settings):
     config = COMMON_CONFIG | settings
     shapes = dict.fromkeys(("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"), ())
@@ -30,9 +34,9 @@ def without(tensors, *parts):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
 def test_any_one_missing_tensor_is_found_by_name(family):
     config, tensors = published(family)
-    assert why_incomplete(config, tensors, tensors) is None
+    assert lacking(config, tensors, tensors) is None
     for name in tensors:
-        assert f"lacks {name}:" in why_incomplete(config, without(tensors, name), ())
+        assert f"lacks {name}:" in lacking(config, without(tensors, name), ())
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_any_one_missing_tensor_is_found_by_name(family):
 )
 def test_what_siblings_or_the_config_call_for_is_missed(family, lost, words):
     config, tensors = published(family)
-    assert words in why_incomplete(config, without(tensors, lost), ())
+    assert words in lacking(config, without(tensors, lost), ())
 
 
 @pytest.mark.parametrize(
@@ -63,25 +67,25 @@ def test_what_siblings_or_the_config_call_for_is_missed(family, lost, words):
 )
 def test_what_no_engine_needs_may_be_absent_even_if_the_index_lists_it(family, settings, absent):
     config, tensors = published(family, **settings)
-    assert why_incomplete(config, without(tensors, *absent), tensors) is None
+    assert lacking(config, without(tensors, *absent), tensors) is None
 
 
 def test_what_only_some_layers_store_is_not_asked_of_the_others():
     config, tensors = published("llama")
     for part in ("rotary_emb.inv_freq", "k_proj.k_scale", "q_proj.weight_scale_inv"):
         tensors[f"model.layers.0.self_attn.{part}"] = tensors["model.norm.weight"]
-    assert why_incomplete(config, tensors, ()) is None
+    assert lacking(config, tensors, ()) is None
 
 
 def test_latent_attention_may_have_a_plain_query_and_no_keys_or_values():
     config, tensors = published("deepseek_v3")
     plain = {n.replace("q_b_proj", "q_proj"): t for n, t in without(tensors, "q_a_").items()}
-    assert why_incomplete(config, plain, ()) is None
+    assert lacking(config, plain, ()) is None
 
 
 def test_stacked_experts_are_counted_as_they_will_be_written():
     config, tensors = published("granite_moe")
-    source = SimpleNamespace(config=config, tensors=tensors)
+    source = SimpleNamespace(config=config, unstacked=config.family.unstack(tensors))
     key = "model.layers.{}.block_sparse_moe.experts.{}.down_proj"
     amax = {key.format(layer, n): 1.0 for layer in range(2) for n in range(4)}
     assert find_mismatch(amax, source) is None
@@ -91,17 +95,15 @@ def test_stacked_experts_are_counted_as_they_will_be_written():
 def test_names_without_their_prefix_are_refused_with_an_example():
     config, tensors = published("qwen3")
     bare = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-    assert "named like layers.0.input_layernorm.weight" in why_incomplete(config, bare, ())
+    assert "named like layers.0.input_layernorm.weight" in lacking(config, bare, ())
 
 
 def test_another_family_is_judged_only_by_its_index():
     config, tensors = published("qwen3")
     config.document.update(model_type="other")
     partial = without(tensors, "1.mlp.up_proj")
-    assert why_incomplete(config, partial, ()) is None
-    assert "no file that holds model.layers.1.mlp.up_proj" in why_incomplete(
-        config, partial, tensors
-    )
+    assert lacking(config, partial, ()) is None
+    assert "no file that holds model.layers.1.mlp.up_proj" in lacking(config, partial, tensors)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +120,4 @@ def test_another_family_is_judged_only_by_its_index():
 def test_a_tensor_that_a_wrapped_or_hybrid_decoder_lacks_is_named(modern_model, family, lost):
     source = SourceModel(Model(uri=str(modern_model(family))), Storage())
     rest = {name: tensor for name, tensor in source.tensors.items() if name != lost}
-    assert lost.split("model.")[-1].removeprefix("backbone.") in why_incomplete(
-        source.config, rest, ()
-    )
+    assert lost.split("model.")[-1].removeprefix("backbone.") in lacking(source.config, rest, ())
