@@ -1,7 +1,5 @@
 """Whole jobs whose output is in a bucket. Only their engines are stood in for."""
 
-import itertools
-
 import pytest
 
 from quantcal_worker.common.errors import StageError
@@ -11,10 +9,12 @@ from quantcal_worker.stages.pipeline import run
 from quantcal_worker.stages.publish import publish
 from quantcal_worker.storage import bucket as bucket_module
 from quantcal_worker.storage.bucket import Bucket
-from quantcal_worker.workspace.context import JobContext
 from tests.support.injected import LOOSE, Engines
 from tests.support.jobs import LENGTHS, load_spec, write_job
-from tests.support.killing import Killed, assert_whole_or_withdrawn, kill_in_switch, visible
+from tests.support.killing import (
+    kill_at_each_step,
+    visible,
+)
 from tests.support.models import write_tiny_model
 from tests.support.rows import write_token_rows
 
@@ -82,22 +82,14 @@ def test_a_kill_at_each_step_leaves_one_checkpoint_or_none(spec, s3, monkeypatch
     assert new[SHARD] != old[SHARD]
     assert not [name for name in root.files(recursive=True) if "/units/" in name or "next/" in name]
 
-    for step in itertools.count():
+    def restore():
         present = root.files(recursive=True)
         root.delete(present.keys() - ready.keys())
         for name, content in ready.items():
             if name not in present or root.read(name) != content:
                 root.write(name, content)
-        try:
-            with monkeypatch.context() as patch:
-                kill_in_switch(patch, Bucket, step)
-                publish(*published)
-            break
-        except Killed:
-            assert_whole_or_withdrawn(visible(root), old, new)
-        JobContext.open(published[0].spec)
-        assert visible(root) == (new if step else old), step
-    assert step > 20
+
+    kill_at_each_step(monkeypatch, Bucket, published, restore, lambda: visible(root), old, new)
 
 
 def test_a_damaged_file_is_found_on_its_way_to_the_engine_and_written_again(spec, s3, engines):

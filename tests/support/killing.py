@@ -2,7 +2,9 @@
 
 import itertools
 
+from quantcal_worker.stages.publish import publish
 from quantcal_worker.storage import Folder
+from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.switch import OutputSwitch
 
 _WRITES = ("write", "write_stream", "create", "delete", "move")
@@ -52,3 +54,22 @@ def assert_whole_or_withdrawn(found, old, new):
             for each in (found, old, new)
         ]
         assert artifacts[0] in artifacts[1:]
+
+
+def kill_at_each_step(monkeypatch, backend, published, restore, look, old, new):
+    """Publishes with the arguments `published` again and again, each time killed a write later.
+
+    `restore` puts the output back as it was before, and `look` returns what a reader finds.
+    """
+    for step in itertools.count():
+        restore()
+        try:
+            with monkeypatch.context() as patch:
+                kill_in_switch(patch, backend, step)
+                publish(*published)
+            break
+        except Killed:
+            assert_whole_or_withdrawn(look(), old, new)
+        JobContext.open(published[0].spec)  # Every stage begins with this.
+        assert look() == (new if step else old), step
+    assert step > 20

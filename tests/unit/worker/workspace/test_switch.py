@@ -1,6 +1,5 @@
 """Finished results outlive a replacement that fails, and give way whole to one that succeeds."""
 
-import itertools
 import json
 import shutil
 
@@ -15,11 +14,15 @@ from quantcal_worker.stages.publish import publish
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.storage import Folder
 from quantcal_worker.storage.local import Local
-from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.output_dir import OutputDir
 from tests.support.injected import LOOSE
 from tests.support.jobs import contents, load_spec, report_in, without_lock
-from tests.support.killing import Killed, assert_whole_or_withdrawn, kill_in_switch, visible
+from tests.support.killing import (
+    Killed,
+    kill_at_each_step,
+    kill_in_switch,
+    visible,
+)
 from tests.support.models import write_tiny_model
 from tests.support.stored import prepare_and_merge
 from tests.support.written import PLAIN
@@ -92,25 +95,16 @@ def test_a_kill_at_each_step_leaves_one_checkpoint_or_none_and_the_next_run_fini
     with monkeypatch.context() as patch:
         patch.setattr(verify_stage, "publish", lambda *arguments: published.extend(arguments))
         quantcal("run", job(**NEW), "--overwrite")
-    spec = published[0].spec
     ready = shutil.copytree(out, tmp_path / "ready")
     publish(*published)
     new = seen(out)
     assert new["model/config.json"] != old["model/config.json"]
 
-    for step in itertools.count():
+    def restore():
         shutil.rmtree(out)
         shutil.copytree(ready, out)
-        try:
-            with monkeypatch.context() as patch:
-                kill_in_switch(patch, Local, step)
-                publish(*published)
-            break
-        except Killed:
-            assert_whole_or_withdrawn(seen(out), old, new)
-        JobContext.open(spec)  # Every stage begins with this.
-        assert seen(out) == (new if step else old), step
-    assert step > 20
+
+    kill_at_each_step(monkeypatch, Local, published, restore, lambda: seen(out), old, new)
 
 
 @pytest.mark.parametrize(
