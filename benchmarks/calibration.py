@@ -63,9 +63,9 @@ def planned_rank(model, rows, prompts, variant, output):
 
 @contextmanager
 def hooked(rank):
-    rank.replica.attach_hooks(rank.plan.engine)
+    rank.replica.settings = rank.plan.engine
     yield
-    rank.replica.llm.collective_rpc("detach")
+    rank.replica.without_hooks()
 
 
 def calibrate(rank):
@@ -98,7 +98,7 @@ def measure(name, variants, counts, profiles=False):
         host = planned_rank(model, rows, len(samples), "search", folder / "out")
         host.start()
         with closing(host.replica) as replica:
-            replica.llm.collective_rpc("detach")
+            replica.without_hooks()
             replica.llm.apply_model(enliven)
             for count in counts:
                 ranks = {

@@ -5,16 +5,21 @@ import pytest
 from tests.engine.comparing import assert_same_statistics
 from tests.support.isolation import isolated
 from tests.support.jobs import contents, run_command, run_here, run_on_ray
+from tests.support.loads import VllmLog
 from tests.support.models import write_tiny_model
 
 
-def test_any_dp_gives_the_same_bytes_and_no_noise(job, output):
-    path = job("qwen3_moe", "per-head", parallelism={"dataParallel": 2})
-    log = run_command("run", path, prefix=isolated()).stderr
+def test_any_dp_gives_the_same_bytes_with_one_load_a_replica_and_no_noise(job, output, model):
+    verification = {"dataset": {"samples": 6}}
+    path = job("qwen3_moe", "per-head", parallelism={"dataParallel": 2}, verification=verification)
+    vllm_log = VllmLog(path.parent)
+    log = run_command("run", path, prefix=[*vllm_log.prefix, *isolated()]).stderr
+    assert vllm_log.loads(model("qwen3_moe")) == (2, 1)
     for folder in ("calibration", "model"):
         expected = contents(output("qwen3_moe", "per-head") / folder)
         assert contents(path.parent / "out" / folder) == expected
     ours = ("Planned", "Starting", "Calibrating", "Merging", "Quantizing", "warning: errorFeedback")
+    ours += ("Loading the checkpoint", "Measuring the checkpoint")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
 
 

@@ -20,7 +20,7 @@ def observed_in_vllm(folder, ranks=1):
     environment.configure("cpu")
     from vllm import LLM, SamplingParams
 
-    from quantcal_worker.engine.replica import shut_down
+    from quantcal_worker.engine.lifecycle import shut_down
 
     parallelism = {"tensorParallel": ranks, "expertParallel": True}
     spec = load_spec(write_job(folder / "job", folder, "rows.jsonl", parallelism=parallelism))

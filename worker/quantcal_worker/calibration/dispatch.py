@@ -9,10 +9,10 @@ from typing import Protocol
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.calibration.throughput import ThroughputMeter
+from quantcal_worker.calibration.units import AnyUnit
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.distributed.events import RankEvent, RankFailure, UnitProgress
-from quantcal_worker.plan.types import Unit
 
 _MAX_RESTARTS = 2
 """A rank that fails again after this many restarts, with no unit done, is not restarted."""
@@ -23,7 +23,7 @@ class ActorPool(Protocol):
     expects_nodes: bool
     """Whether a lost node will be replaced."""
 
-    def run(self, rank: int, unit: Unit) -> None: ...
+    def run(self, rank: int, unit: AnyUnit) -> None: ...
 
     def flush(self, rank: int) -> None: ...
 
@@ -35,9 +35,9 @@ class ActorPool(Protocol):
 
 
 def dispatch(
-    units: Sequence[Unit],
+    units: Sequence[AnyUnit],
     pool: ActorPool,
-    unfinished: Callable[[Sequence[Unit]], list[Unit]],
+    unfinished: Callable[[Sequence[AnyUnit]], list[AnyUnit]],
     meter: ThroughputMeter,
 ) -> None:
     """Runs every unit. A rank stores one unit while it runs the next.
@@ -47,8 +47,8 @@ def dispatch(
     """
     # The longest units go first, so that the ranks end together.
     waiting = deque(sorted(units, key=lambda unit: -unit.tokens))
-    running: dict[int, Unit] = {}
-    storing: dict[int, Unit] = {}
+    running: dict[int, AnyUnit] = {}
+    storing: dict[int, AnyUnit] = {}
     idle: list[int] = []
     restarts = _RestartPolicy(pool)
 

@@ -1,4 +1,4 @@
-"""A data-parallel rank runs units on its replica, and stores the statistics of each.
+"""A data-parallel rank runs units on its replica, and stores the result of each.
 
 The same class runs as a Ray actor and, when DP is 1, in the main process.
 """
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantcal_api.locations import VERIFIES_ELSEWHERE_VARIABLE
 from quantcal_worker.calibration.checks import check_sites, check_unit, without_idle_modules
+from quantcal_worker.calibration.units import AnyUnit
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
@@ -67,18 +68,22 @@ class Rank:
         arguments = to_calibrate(self.spec, self.plan, folder, spans_bundles=spans_bundles)
         self.replica = Replica(arguments, self.plan.engine)
 
-    def run(self, unit: Unit, on_step: Callable[[int], None] = lambda _: None) -> None:
+    def run(self, unit: AnyUnit, on_step: Callable[[int], None] = lambda _: None) -> None:
         for tokens in self.run_in_steps(unit):
             on_step(tokens)
 
-    def run_in_steps(self, unit: Unit) -> Iterator[int]:
+    def run_in_steps(self, unit: AnyUnit) -> Iterator[int]:
         """Runs a unit, and yields its tokens so far after each step of the engine.
 
         When this ends, every earlier unit is stored. This unit is stored while the next one runs.
         """
-        results = yield from self.replica.run(unit, self._work.read_samples(unit))
+        if isinstance(unit, Unit):
+            results = yield from self.replica.run(unit, self._work.read_samples(unit))
+            store = partial(self._store, unit, results)
+        else:
+            store = partial(unit.store, unit.measure(self.replica.without_hooks()))
         self.flush()
-        self._storing = self._background.submit(self._store, unit, results)
+        self._storing = self._background.submit(store)
 
     def flush(self) -> None:
         """Waits until the last unit is stored, and raises whatever storing it raised."""

@@ -9,25 +9,27 @@ from quantcal_worker.calibration.dispatch import dispatch
 from quantcal_worker.calibration.progress_server import serve_progress
 from quantcal_worker.calibration.rank import Rank
 from quantcal_worker.calibration.throughput import ThroughputMeter
+from quantcal_worker.calibration.units import AnyUnit, unfinished
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.distributed.cluster import joined_cluster, private_cluster
-from quantcal_worker.plan.types import Plan, Unit
+from quantcal_worker.plan.types import Plan
 from quantcal_worker.workspace.context import JobContext
 
 
 @contextmanager
-def track_progress(plan: Plan, units: list[Unit], port: int | None) -> Iterator[ThroughputMeter]:
+def track_progress(plan: Plan, units: list[AnyUnit], port: int | None) -> Iterator[ThroughputMeter]:
     """Shows the progress through `units` on the terminal, and serves it on `port` if given."""
-    total = plan.summary.tokens
-    stored = total - sum(unit.tokens for unit in units)
+    left = {unit.index for unit in units}
+    stored = sum(unit.tokens for unit in plan.units if unit.index not in left)
+    total = stored + sum(unit.tokens for unit in units)
     with progress.track("Calibrating tokens", total, stored) as advance:
         meter = ThroughputMeter(plan.summary.samples, units, time.monotonic, advance)
         with serve_progress(port, lambda: meter.progress) if port else nullcontext():
             yield meter
 
 
-def run_in_process(rank: Rank, units: list[Unit], meter: ThroughputMeter) -> None:
+def run_in_process(rank: Rank, units: list[AnyUnit], meter: ThroughputMeter) -> None:
     rank.start()
     with closing(rank.replica):
         for unit in units:
@@ -40,7 +42,7 @@ def run_in_process(rank: Rank, units: list[Unit], meter: ThroughputMeter) -> Non
 def run_on_ray(
     rank_class: type[Rank],
     job: JobContext,
-    units: list[Unit],
+    units: list[AnyUnit],
     meter: ThroughputMeter,
     address: str | None,
     wait_for_nodes: int,
@@ -59,7 +61,7 @@ def run_on_ray(
             from quantcal_worker.distributed.actor_pool import RayActorPool
 
             pool = RayActorPool(rank_class, (job,), parallelism, device, wait_for_nodes)
-            dispatch(units, pool, job.work.unfinished, meter)
+            dispatch(units, pool, partial(unfinished, job.work), meter)
     except StageError as error:
-        error.progressed = len(job.workspace.uncalibrated(job.plan)) < len(units)
+        error.progressed = len(unfinished(job.work, units)) < len(units)
         raise

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from quantcal_api.progress import Progress
-from quantcal_worker.plan.types import Unit
+from quantcal_worker.calibration.units import AnyUnit, samples_in
 
 _RECENT_UNITS = 32
 _FIRST_RATE_SECONDS = 10
@@ -21,7 +21,7 @@ class ThroughputMeter:
     def __init__(
         self,
         samples: int,
-        units: Sequence[Unit],
+        units: Sequence[AnyUnit],
         clock: Callable[[], float],
         on_tokens: Callable[[int], None],
     ) -> None:
@@ -35,14 +35,14 @@ class ThroughputMeter:
         self._tokens_left = sum(unit.tokens for unit in units)
         self._started_at: dict[int, float] = {}
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_UNITS)
-        self._samples_done = samples - sum(len(unit.lengths) for unit in units)
+        self._samples_done = samples - sum(map(samples_in, units))
         # This value is replaced and never changed, so that another thread can read it.
         self.progress = Progress(samples_done=self._samples_done)
 
-    def start(self, unit: Unit) -> None:
+    def start(self, unit: AnyUnit) -> None:
         self._started_at[unit.index] = self._clock()
 
-    def advance(self, unit: Unit, tokens: int) -> None:
+    def advance(self, unit: AnyUnit, tokens: int) -> None:
         """Records the tokens that a running unit has done. Its samples count only at its end."""
         self._count_tokens(unit, tokens)
         seconds = self._clock() - self._started_at[unit.index]
@@ -51,16 +51,16 @@ class ThroughputMeter:
         elif seconds >= _FIRST_RATE_SECONDS:
             self._update(len(self._started_at), [(tokens, seconds)])
 
-    def abandon(self, unit: Unit) -> None:
+    def abandon(self, unit: AnyUnit) -> None:
         del self._started_at[unit.index]
 
-    def finish(self, unit: Unit) -> None:
+    def finish(self, unit: AnyUnit) -> None:
         at_work = len(self._started_at)
         self._recent.append((unit.tokens, self._clock() - self._started_at.pop(unit.index)))
         if unit.index not in self._unfinished:
             return  # The unit ran again, because its rank was lost while storing it.
         self._unfinished.remove(unit.index)
-        self._samples_done += len(unit.lengths)
+        self._samples_done += samples_in(unit)
         self._count_tokens(unit, unit.tokens)
         self._update(at_work, self._recent)
 
@@ -73,7 +73,7 @@ class ThroughputMeter:
             seconds_left=math.ceil(self._tokens_left / rate),
         )
 
-    def _count_tokens(self, unit: Unit, tokens: int) -> None:
+    def _count_tokens(self, unit: AnyUnit, tokens: int) -> None:
         """Counts new tokens. A unit that runs again counts only beyond its earlier attempt."""
         if (more := tokens - self._tokens_done[unit.index]) > 0:
             self._tokens_done[unit.index] = tokens

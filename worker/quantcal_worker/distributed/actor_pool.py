@@ -23,7 +23,7 @@ from quantcal_worker.distributed.events import RankEvent, RankFailure, UnitProgr
 from quantcal_worker.distributed.placement import align, place
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.failures import KILLED_FOR_MEMORY
-from quantcal_worker.plan.types import Device, Unit
+from quantcal_worker.plan.types import Device
 
 PLACEMENT_SECONDS = 120
 PROCESS_SECONDS = 300
@@ -77,7 +77,7 @@ class Startable(Protocol):
 
 
 class UnitRunner(Startable, Protocol):
-    def run_in_steps(self, unit: Unit) -> Iterator[int]:
+    def run_in_steps(self, unit: Any) -> Iterator[int]:
         """Runs a unit, and yields its tokens so far after each step."""
 
     def flush(self) -> None:
@@ -130,7 +130,7 @@ class RayActorPool:
         self._actors[rank] = _Actor(group)
         self._actors[rank].expect(_State.PLACING, group.ready(), seconds, on_timeout)
 
-    def run(self, rank: int, unit: Unit) -> None:
+    def run(self, rank: int, unit: object) -> None:
         actor = self._actors[rank]
         actor.call(_State.WORKING, actor.handle.run_in_steps.remote(unit), self._unit_seconds)
 

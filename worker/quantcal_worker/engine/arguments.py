@@ -70,15 +70,23 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
         spec, folder, engine.device, engine.dtype, width, spans_bundles, draft, extra
     )
     batches = [batch for unit in plan.units for batch in unit.batches]
-    workload = _Workload(
-        longest=max(map(max, batches)),
-        batch_tokens=engine.max_batched_tokens,
-        # The next batch is scheduled while this one runs.
-        sequences=2 * max(map(len, batches)),
-        cached_tokens=max(map(sum, batches)),
-        images=engine.images,
-    )
+    images = engine.images
+    # The next batch is scheduled while this one runs.
+    sequences = 2 * max(map(len, batches))
+    if plan.verification and plan.evaluates_source:
+        baseline = plan.verification.baseline
+        batches += [[length] for length in baseline.lengths]
+        if images and baseline.images and baseline.images.most_in_a_row > images.most_in_a_row:
+            images = baseline.images
+    longest, cached = max(map(max, batches)), max(map(sum, batches))
+    workload = _Workload(longest, engine.max_batched_tokens, sequences, cached, images)
     return _arguments(config, workload)
+
+
+def is_same_model(config: ModelConfig, longest: int, other_longest: int) -> bool:
+    """Tells whether vLLM builds the same model for two workloads with these longest rows."""
+    shorter, longer = sorted(each + _SPARE_POSITIONS for each in (longest, other_longest))
+    return not any(shorter <= length < longer for length in config.long_context_thresholds)
 
 
 def to_predict(config: EngineConfig, longest: int, images: ImageInputs | None = None) -> Arguments:

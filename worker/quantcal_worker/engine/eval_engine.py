@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from vllm import LLM, SamplingParams
-from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.platforms import current_platform
 
 from quantcal_worker.dataset.sample import Sample
+from quantcal_worker.engine import lifecycle
 from quantcal_worker.engine.arguments import Arguments
 from quantcal_worker.engine.failures import explained_run, explained_start
 from quantcal_worker.engine.prompts import prompt_of
-from quantcal_worker.engine.replica import shut_down
 from quantcal_worker.metrics.speed import Request, TimedBatch
 from quantcal_worker.quantization.fake_quant import FakeQuantRules
 
@@ -26,11 +25,14 @@ def compute_capability() -> int | None:
 class EvalEngine:
     """A method's `source` argument is what the same method returned for the source model."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        cleanup_dist_env_and_memory()  # An earlier engine may have failed to start.
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+
+    @classmethod
+    def start(cls, arguments: Arguments) -> Self:
         # What a CPU lacks is known when the job is planned, and Hopper lacks nothing.
         with explained_start(has_every_kernel=compute_capability() in (None, 90)):
-            self._llm = LLM(**arguments)
+            return cls(lifecycle.start(arguments))
 
     def scales(self) -> list[dict[str, list[float]]]:
         """Returns the input and KV scales that each tensor-parallel rank holds, by site."""
@@ -68,7 +70,7 @@ class EvalEngine:
         )
 
     def close(self) -> None:
-        shut_down(self._llm)
+        lifecycle.shut_down(self._llm)
 
     def _prefill(self, row: Sample) -> None:
         one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)

@@ -32,6 +32,7 @@ class Extension:
     """vLLM makes this a base of its worker class, so `self` is the worker."""
 
     _observer: ActivationObserver
+    _blocks: sensitivity.BlockProbe
 
     @cached_property
     def _patches(self) -> Patches:
@@ -80,7 +81,10 @@ class Extension:
         return self._outputs.predictions(ids, source)
 
     def watch_blocks(self: Any, ids: list[int], source: bytes | None) -> None:
-        self._blocks = sensitivity.BlockProbe(self.get_model(), self.device, ids, source)
+        if source:
+            self._blocks = sensitivity.BlockErrorProbe(self.get_model(), self.device, ids, source)
+        else:
+            self._blocks = sensitivity.BlockOutputProbe(self.get_model(), self.device, ids)
 
     def read_blocks(self) -> bytes | None:
         return self._blocks.finish()

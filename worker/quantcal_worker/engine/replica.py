@@ -4,11 +4,13 @@ from collections.abc import Generator, Sequence
 from itertools import islice
 from typing import Any
 
-from vllm import LLM, SamplingParams
+from vllm import SamplingParams
 
 from quantcal_worker.common.packing import spans
 from quantcal_worker.dataset.sample import Sample
+from quantcal_worker.engine.eval_engine import EvalEngine
 from quantcal_worker.engine.failures import explained_run, explained_start
+from quantcal_worker.engine.lifecycle import shut_down, start
 from quantcal_worker.engine.prompts import prompt_of
 from quantcal_worker.plan.types import EngineSettings, Unit
 from quantcal_worker.statistics.observation import Statistics
@@ -19,15 +21,18 @@ _IDLE_STEPS = 16
 
 class Replica:
     def __init__(self, arguments: dict[str, Any], settings: EngineSettings) -> None:
-        self._batch_tokens = settings.max_batched_tokens
+        self.settings, self._has_hooks = settings, False
         self._remote = arguments["distributed_executor_backend"] != "uni"
         with explained_start():
-            self.llm = LLM(**arguments)
-            self.attach_hooks(settings)
+            self.llm = start(arguments)
+            self._attach_hooks()
 
-    def attach_hooks(self, settings: EngineSettings) -> None:
-        observed = (settings.observe_kv, settings.observe_channels)
-        self.llm.collective_rpc("attach_hooks", args=observed)
+    def without_hooks(self) -> EvalEngine:
+        """Returns the same engine, to evaluate the source with. `run` puts the hooks back."""
+        with explained_run():
+            self.llm.collective_rpc("detach")
+        self._has_hooks = False
+        return EvalEngine(self.llm)
 
     def run(
         self, unit: Unit, samples: Sequence[Sample]
@@ -41,13 +46,14 @@ class Replica:
         one_token = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
         numbered, tokens = enumerate(samples), 0
         with explained_run():
+            self._attach_hooks()
             self.llm.collective_rpc("begin_unit", args=(unit.histograms, unit.moments))
             for batch in unit.batches:
                 for number, sample in islice(numbered, len(batch)):
                     prompt = prompt_of(self.llm, sample)
                     engine.add_request(f"{unit.index}-{number}", prompt, one_token)
                 # A step schedules what was added, and on a GPU returns before that has run.
-                for chunk in spans(sum(batch), self._batch_tokens):
+                for chunk in spans(sum(batch), self.settings.max_batched_tokens):
                     engine.step()
                     tokens += len(chunk)
                     yield tokens
@@ -60,11 +66,8 @@ class Replica:
     def close(self) -> None:
         shut_down(self.llm)
 
-
-def shut_down(llm: Any) -> None:
-    """Stops an engine, so that the next one in this process finds the device free."""
-    engine = llm.llm_engine
-    if engine.vllm_config.parallel_config.distributed_executor_backend == "uni":
-        # Some patched objects outlive the engine, and would keep its weights in memory.
-        llm.collective_rpc("detach")
-    engine.engine_core.shutdown()
+    def _attach_hooks(self) -> None:
+        if not self._has_hooks:
+            observed = (self.settings.observe_kv, self.settings.observe_channels)
+            self.llm.collective_rpc("attach_hooks", args=observed)
+            self._has_hooks = True

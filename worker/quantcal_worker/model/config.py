@@ -156,12 +156,28 @@ class ModelConfig:
     @property
     def max_length(self) -> int | None:
         stated = self.number("max_position_embeddings", "n_positions")
-        rope = self.text.get("rope_parameters") or self.text.get("rope_scaling") or {}
-        kind = rope.get("rope_type", rope.get("type"))
-        if stated and kind in ("linear", "dynamic", "yarn"):
+        rope = self._rope
+        if stated and _rope_type(rope) in ("linear", "dynamic", "yarn"):
             unscaled = rope.get("original_max_position_embeddings") or stated
             return max(stated, int(unscaled * (rope.get("factor") or 1)))
         return stated
+
+    @property
+    def long_context_thresholds(self) -> list[int]:
+        """Above each of these values of `max_model_len`, vLLM runs even short rows differently."""
+        key = "original_max_position_embeddings"
+        # A model with several kinds of layer may have a RoPE for each.
+        ropes = [each for each in (self._rope, *self._rope.values()) if isinstance(each, dict)]
+        unscaled = (
+            rope.get(key) or self.number(key, "max_position_embeddings")
+            for rope in ropes
+            if _rope_type(rope) in ("longrope", "su")
+        )
+        return list(filter(None, [*unscaled, self.family.long_context_threshold]))
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        return self.text.get("rope_parameters") or self.text.get("rope_scaling") or {}
 
     @property
     def quantization(self) -> dict[str, Any] | None:
@@ -199,3 +215,7 @@ class ModelConfig:
         """Returns the first whole number that the language model states under these keys."""
         stated = map(self.text.get, keys)
         return next((value for value in stated if type(value) is int and value >= 0), None)
+
+
+def _rope_type(rope: dict[str, Any]) -> object:
+    return rope.get("rope_type", rope.get("type"))

@@ -174,6 +174,8 @@ class Plan(ApiModel):
     reused: str | None = None
     """The digest of the statistics in `calibration.from`. Such a plan has no engine or units."""
     verification: VerificationPlan | None = None
+    evaluates_source: bool = False
+    """Whether calibration's replicas also measure the source for verification."""
     min_capability: int | None = None
     """The least compute capability of a GPU that can serve the checkpoint."""
     notes: list[str] = Field(default_factory=list)

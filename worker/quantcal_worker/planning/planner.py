@@ -33,7 +33,7 @@ from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.rows import Rows, choose_rows
 from quantcal_worker.planning.side_files import choose_side_files
 from quantcal_worker.planning.units import plan_units
-from quantcal_worker.planning.verification import plan_verification
+from quantcal_worker.planning.verification import can_evaluate_source, plan_verification
 from quantcal_worker.quantization.build import build_plan
 from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.notes import on_planned_statistics, on_stored_statistics
@@ -135,6 +135,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
         fingerprint="",
         model_identity="",
     )
+    plan = plan.replace(evaluates_source=can_evaluate_source(plan, source.config))
     if tried:
         plan = _with_notes(plan, trials.check_job(spec, source, plan, layout, tried))
     if layout:

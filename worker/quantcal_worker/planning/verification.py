@@ -6,9 +6,11 @@ from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.versions import version
 from quantcal_worker.dataset.sample import token_digest
+from quantcal_worker.engine.arguments import is_same_model
 from quantcal_worker.engine.preflight import checked_arguments
+from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.tensor_parallel import split_problem
-from quantcal_worker.plan.types import Baseline, Device, VerificationPlan
+from quantcal_worker.plan.types import Baseline, Device, Plan, VerificationPlan
 from quantcal_worker.planning.defaults import resolve_dtype, resolve_max_length
 from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.rows import HeldOutRows
@@ -67,6 +69,22 @@ def plan_verification(
         shared_starts=starts,
         notes=notes,
     )
+
+
+def can_evaluate_source(plan: Plan, config: ModelConfig) -> bool:
+    """Tells whether calibration's engine can stand in for one started for the gate's rows."""
+    if not (plan.verification and plan.units):
+        return False
+    baseline = plan.verification.baseline
+    longest = max(length for unit in plan.units for length in unit.lengths)
+    if baseline.images and not plan.engine.images:
+        reason = "only the held-out rows have images"
+    elif not is_same_model(config, longest, max(baseline.lengths)):
+        reason = "vLLM builds this model differently for the lengths of the two sets of rows"
+    else:
+        return True
+    progress.warn(f"verification loads the source again, because {reason}")
+    return False
 
 
 def serving_size(spec: Spec, layout: Layout) -> int:

@@ -1,11 +1,16 @@
-"""The calibrate stage runs each unit that has no stored result yet through the model."""
+"""The calibrate stage runs each unit that has no stored result yet through the model.
+
+While its replicas hold the source, they also measure it for verification.
+"""
 
 from quantcal_api.spec import Spec
 from quantcal_api.stages import Stage
 from quantcal_worker.calibration.rank import Rank
 from quantcal_worker.calibration.runner import run_in_process, run_on_ray, track_progress
+from quantcal_worker.calibration.units import AnyUnit
 from quantcal_worker.common import progress
 from quantcal_worker.engine.devices import check_gpus_here
+from quantcal_worker.verification.source_units import units_for_calibration
 from quantcal_worker.workspace.context import JobContext
 
 
@@ -16,11 +21,12 @@ def calibrate(
     progress_port: int | None = None,
 ) -> None:
     job = JobContext.open(spec)
-    units = job.workspace.uncalibrated(job.plan)
-    if not units:
+    if not (uncalibrated := job.workspace.uncalibrated(job.plan)):
+        # If only verification's units are left, its one replica runs them more cheaply.
         progress.say("Calibration is already stored")
         return
 
+    units: list[AnyUnit] = [*uncalibrated, *units_for_calibration(job)]
     device = job.plan.engine.device
     if not ray_address:
         check_gpus_here(device, spec.parallelism)

@@ -21,7 +21,7 @@ from quantcal_worker.workspace.context import JobContext
 
 @dataclass(frozen=True)
 class EngineMode:
-    """A way to start vLLM. Each mode that a job uses loads both models once."""
+    """A way to start vLLM. Each mode that a job uses loads each model at most once."""
 
     label: str
     """The first word of the progress line."""

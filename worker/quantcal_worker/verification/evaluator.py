@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Cause
+from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.engine import environment, gpu_capability
@@ -12,6 +13,7 @@ from quantcal_worker.engine.failures import NoKernelError
 from quantcal_worker.quantization.fake_quant import fake_quant_rules
 from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluations import evaluations_of
+from quantcal_worker.verification.source_units import SourceUnit, missing_units
 
 if TYPE_CHECKING:
     from quantcal_worker.engine.eval_engine import EvalEngine
@@ -46,10 +48,8 @@ class Evaluator:
         with closing(self._start_engine(spans_bundles)) as engine:
             if run.subject == "checkpoint":
                 run.cache.write(measurement_key(run), self._measure_checkpoint(engine))
-                return
-            for evaluation in evaluations_of(run):
-                if not evaluation.has_source_result():
-                    evaluation.measure_source(engine)
+            else:
+                _measure_source(engine, missing_units(run))
 
     def _start_engine(self, spans_bundles: bool) -> "EvalEngine":
         run, job = self.run, self.run.job
@@ -63,7 +63,7 @@ class Evaluator:
             reason := gpu_capability.why_unfit(job.spec, job.plan, capability)
         ):
             raise NoKernelError(Cause.INVALID_MODEL, reason)
-        return EvalEngine(run.engine_arguments(spans_bundles=spans_bundles))
+        return EvalEngine.start(run.engine_arguments(spans_bundles=spans_bundles))
 
     def _measure_checkpoint(self, engine: "EvalEngine") -> Measurement:
         run, notes = self.run, []
@@ -73,3 +73,11 @@ class Evaluator:
                 notes.append(f"the input of {and_more(missing)} was not found, and so not rounded")
         results = {each.key: each.measure_checkpoint(engine) for each in evaluations_of(run)}
         return Measurement(emulated=run.emulated, notes=notes, results=results)
+
+
+def _measure_source(engine: "EvalEngine", units: list[SourceUnit]) -> None:
+    tokens = sum(unit.tokens for unit in units)
+    with progress.track("Measuring the source, tokens", tokens) as advance:
+        for unit in units:
+            unit.store(unit.measure(engine))
+            advance(unit.tokens)

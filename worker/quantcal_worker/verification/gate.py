@@ -16,9 +16,9 @@ from quantcal_worker.model.hashes import Stamp
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.verification.audit import audit, damage_failure, file_hashes
 from quantcal_worker.verification.eval_run import EvalRun
-from quantcal_worker.verification.evaluations import evaluations_of
 from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result import VerificationResult, gather_results
+from quantcal_worker.verification.source_units import missing_units
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.damage import DamagedWorkError
 
@@ -103,7 +103,7 @@ def _audit_and_evaluate(
 def _evaluate(first: EvalRun, launcher: Launcher) -> VerificationResult:
     result, pending = gather_results(first)
     while run := pending:
-        if not all(evaluation.has_source_result() for evaluation in evaluations_of(run)):
+        if missing_units(run):
             launcher.launch(replace(run, subject="source", emulated=None))
         has_loaded = result.run is not None
         if has_loaded:  # Then an error in loading the checkpoint again is no verdict on it.

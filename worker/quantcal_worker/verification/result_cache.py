@@ -1,7 +1,7 @@
 """Keeps verification's results in work/, so that no model is loaded twice for the same answer."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, Self, TypeVar
 
@@ -19,7 +19,7 @@ from quantcal_worker.workspace.work import whole_tensor_files
 
 _Model = TypeVar("_Model", bound=ApiModel)
 
-_ROWS: Final = "rows.json"
+ROWS: Final = "rows.json"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ResultCache:
 
     @classmethod
     def open(cls, job: JobContext, hashes: Mapping[str, str] | None = None) -> Self:
-        """`hashes` are those of the checkpoint's files. Only `read` and `write` need them."""
+        """`hashes` are those of the checkpoint's files. The source's files do not need them."""
         planned = job.plan.verification
         assert planned
         folder = job.work.folder / "verification" / digest(planned.baseline)[:32]
@@ -40,11 +40,11 @@ class ResultCache:
 
     def write_rows(self, rows: Sequence[Sample]) -> None:
         self._images.write("rows", rows)
-        self.folder.write(_ROWS, json.dumps([row.ids.tolist() for row in rows]).encode())
+        self.folder.write(ROWS, json.dumps([row.ids.tolist() for row in rows]).encode())
 
     def rows(self) -> list[Sample]:
         """Returns the held-out rows, or none if a job has succeeded or their file is damaged."""
-        stored = self.folder.read_model(_ROWS, RootModel[list[list[int]]])
+        stored = self.folder.read_model(ROWS, RootModel[list[list[int]]])
         ids = [np.array(row, np.int32) for row in (stored.root if stored else [])]
         rows = list(map(Sample, ids))
         if self.baseline.images:
@@ -57,14 +57,16 @@ class ResultCache:
     def _images(self) -> ImageStore:
         return ImageStore(self.folder / IMAGES)
 
-    def has_tensor_files(self, names: Iterable[str]) -> bool:
-        files = set(names)
-        return whole_tensor_files(self.folder, files) == files
+    def missing_tensor_files(self, names: Collection[str]) -> set[str]:
+        return set(names) - whole_tensor_files(self.folder, names)
+
+    def file_of(self, key: str) -> str:
+        """Returns the name of a result that holds for this checkpoint alone."""
+        return f"{self.checkpoint}-{key}.json"
 
     def write(self, key: str, result: ApiModel) -> None:
-        """Stores a result that holds for this checkpoint alone."""
-        self.folder.write(f"{self.checkpoint}-{key}.json", result.model_dump_json().encode())
+        self.folder.write(self.file_of(key), result.model_dump_json().encode())
 
     def read(self, key: str, model: type[_Model]) -> _Model | None:
         """Returns None if the result is missing or damaged."""
-        return self.folder.read_model(f"{self.checkpoint}-{key}.json", model)
+        return self.folder.read_model(self.file_of(key), model)

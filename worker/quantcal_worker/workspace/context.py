@@ -45,7 +45,7 @@ class JobContext:
     @cached_property
     def layout(self) -> "Layout":
         """The checkpoint's layout, as the stored quantization plan gives it."""
-        # This imports torch, which the calibration's driver has no use for.
+        # This imports torch, which is slow, and which not every process needs.
         from quantcal_worker.quantization.layout import Layout
 
         if (quantization := self.work.read_quantization_plan(self.plan.recipe)) is None:

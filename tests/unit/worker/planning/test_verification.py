@@ -2,9 +2,12 @@ import pytest
 
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.stages.check import check
+from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
+from quantcal_worker.verification.source_units import units_for_calibration
 from tests.support.jobs import load_spec, report_in, write_job
 from tests.support.models import write_tiny_model
+from tests.support.rows import write_token_rows
 from tests.support.stored import prepare_and_merge
 
 
@@ -49,3 +52,37 @@ def test_what_could_not_be_verified_is_refused_by_the_plan(width_640, asked, wor
     with pytest.raises(StageError, match=words) as caught:
         planned(width_640(**asked))
     assert caught.value.cause.exit_code == 2
+
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 128,
+    "factor": 8.0,
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "longest", "shares"),
+    [
+        ({}, 500, True),
+        # vLLM takes the long factors if max_model_len is above 128. It is the longest row and 16.
+        ({"rope_parameters": LONG_ROPE}, 112, True),
+        ({"rope_parameters": LONG_ROPE}, 113, False),
+    ],
+)
+def test_calibration_measures_the_source_unless_vllm_would_build_another_model(
+    tmp_path, rows, capsys, settings, longest, shares
+):
+    model = write_tiny_model(tmp_path / "source", "llama", **settings)
+    held_out = write_token_rows(tmp_path / "held-out.jsonl", [longest], seed=3)
+    verification = {"dataset": {"uri": str(held_out), "samples": 1}}
+    path = write_job(
+        tmp_path, model, rows, quantization={"scheme": "fp8-static"}, verification=verification
+    )
+    job = prepare(load_spec(path))
+    assert ("loads the source again" in capsys.readouterr().err) != shares
+    tokens = [unit.tokens for unit in units_for_calibration(job)]
+    assert tokens == ([longest, 128] if shares else [])

@@ -22,7 +22,8 @@ _POSITIONS_AT_ONCE = 256
 class OutputProbe:
     def __init__(self, models: Mapping[Predictor, Any]) -> None:
         self._models, self._patches = models, Patches()
-        self._states: dict[Predictor, torch.Tensor] = {}
+        self._states: dict[Predictor, list[torch.Tensor]] = {name: [] for name in models}
+        """The hidden states of each forward pass, since a long row is run in chunks."""
         for name, model in models.items():
             self._patches.around(model, "forward", partial(self._keep_hidden_states, name))
 
@@ -44,17 +45,18 @@ class OutputProbe:
         self, name: Predictor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         result = forward(*args, **kwargs)
-        self._states.setdefault(name, (result[0] if isinstance(result, tuple) else result).clone())
+        self._states[name].append((result[0] if isinstance(result, tuple) else result).clone())
         return result
 
     def _predict(
         self, name: Predictor, ids: list[int], source: Predictions | None
     ) -> list[Predictions]:
         positions, pieces = predictions.scored_positions(ids, name), []
-        actual, states = (
-            torch.tensor(ids[LOOKAHEAD[name] :])[positions],
-            self._states[name][positions],
-        )
+        actual = torch.tensor(ids[LOOKAHEAD[name] :])[positions]
+        states = torch.cat(self._states[name])
+        if len(states) != len(ids):
+            raise NotImplementedError(f"the {name} ran {len(states)} tokens of a row of {len(ids)}")
+        states = states[positions]
         for rows in spans(len(actual), _POSITIONS_AT_ONCE):
             logits = self._models[name].compute_logits(states[rows.start : rows.stop])
             if get_tensor_model_parallel_rank() == 0:

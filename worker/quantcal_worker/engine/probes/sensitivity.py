@@ -5,6 +5,8 @@ and then hands that on in place of its own, so that no block inherits another's 
 An image's tokens, which are negative here, are handed on too, but only text counts in the error.
 """
 
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,11 +23,11 @@ _BLOCK_ENDINGS = ("attn", "attention", "mlp", "moe", "feed_forward", "mixer", "e
 _ERROR_OF_NAN = 1e9
 
 
-class BlockProbe:
+class BlockProbe(ABC):
+    """Wraps each block of a model until `finish`."""
+
     @torch.inference_mode()
-    def __init__(self, model: Any, device: Any, ids: list[int], source: bytes | None) -> None:
-        self._source = safetensors.torch.load(source) if source else None
-        self._found: dict[str, torch.Tensor] = {}
+    def __init__(self, model: Any, device: Any, ids: list[int]) -> None:
         tokens = torch.tensor(ids, device=device)
         self._is_text = tokens >= 0
         self._residual = model.embed_input_ids(tokens.clamp(min=0)).float()
@@ -39,29 +41,62 @@ class BlockProbe:
                     self._patches.around(module, "forward_cuda", partial(self._run, name))
 
     def finish(self) -> bytes | None:
-        """Returns the source's outputs or the checkpoint's errors, on the first rank only."""
+        """Returns a tensor for each block, on the first rank only."""
         self._patches.undo()
-        return None if get_tensor_model_parallel_rank() else safetensors.torch.save(self._found)
+        return None if get_tensor_model_parallel_rank() else safetensors.torch.save(self._results())
 
     def _run(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
         output = result[0] if isinstance(result, tuple) else result
-        if not torch.is_tensor(output) or output.numel() != self._residual.numel():
-            return result
-        whole, share = _over_all_ranks(output)
-        if self._source is None:
-            self._found[name] = whole.reshape(self._residual.shape).to(
-                "cpu", torch.bfloat16, copy=True
-            )
-        elif name in self._source:
-            exact = self._source[name].to(output.device, torch.float32)
-            self._residual += exact
-            # The next norm divides by the stream's size, so the error is relative to that.
-            error = (whole.reshape(exact.shape) - exact).square().sum(-1)
-            relative = (error / self._residual.square().sum(-1).clamp(min=1e-30))[self._is_text]
-            self._found[name] = relative.nan_to_num(_ERROR_OF_NAN, _ERROR_OF_NAN).mean().cpu()
-            output.copy_(exact.view(output.shape) * share)
+        if torch.is_tensor(output) and output.shape[-1] == self._residual.shape[-1]:
+            self._observe(name, output)
         return result
+
+    @abstractmethod
+    def _observe(self, name: str, output: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _results(self) -> dict[str, torch.Tensor]: ...
+
+
+class BlockOutputProbe(BlockProbe):
+    """Keeps the source's outputs. Calibration's engine may run the row in chunks."""
+
+    def __init__(self, model: Any, device: Any, ids: list[int]) -> None:
+        super().__init__(model, device, ids)
+        self._chunks = defaultdict[str, list[torch.Tensor]](list)
+
+    def _observe(self, name: str, output: torch.Tensor) -> None:
+        whole, _ = _over_all_ranks(output)
+        self._chunks[name].append(whole.flatten(0, -2).to("cpu", torch.bfloat16, copy=True))
+
+    def _results(self) -> dict[str, torch.Tensor]:
+        joined = {name: torch.cat(chunks) for name, chunks in self._chunks.items()}
+        return {name: each for name, each in joined.items() if each.shape == self._residual.shape}
+
+
+class BlockErrorProbe(BlockProbe):
+    """Compares a checkpoint's outputs with the source's, in one forward pass."""
+
+    def __init__(self, model: Any, device: Any, ids: list[int], source: bytes) -> None:
+        super().__init__(model, device, ids)
+        self._source = safetensors.torch.load(source)
+        self._errors: dict[str, torch.Tensor] = {}
+
+    def _observe(self, name: str, output: torch.Tensor) -> None:
+        if name not in self._source or output.numel() != self._residual.numel():
+            return
+        whole, share = _over_all_ranks(output)
+        exact = self._source[name].to(output.device, torch.float32)
+        self._residual += exact
+        # The next norm divides by the stream's size, so the error is relative to that.
+        error = (whole.reshape(exact.shape) - exact).square().sum(-1)
+        relative = (error / self._residual.square().sum(-1).clamp(min=1e-30))[self._is_text]
+        self._errors[name] = relative.nan_to_num(_ERROR_OF_NAN, _ERROR_OF_NAN).mean().cpu()
+        output.copy_(exact.view(output.shape) * share)
+
+    def _results(self) -> dict[str, torch.Tensor]:
+        return self._errors
 
 
 def _over_all_ranks(output: torch.Tensor) -> tuple[torch.Tensor, float]:

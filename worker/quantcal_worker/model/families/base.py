@@ -94,6 +94,8 @@ class Family:
     """The stacks of experts in the family's published checkpoints."""
     keeps_images_whole: ClassVar[bool] = False
     """Whether an image's tokens may attend to each other, so that one batch must hold them all."""
+    long_context_threshold: ClassVar[int | None] = None
+    """The `max_model_len` above which vLLM changes the family's attention for all rows."""
     keeps_experts: ClassVar[bool] = False
     """Whether a checkpoint takes the routed experts over from the source unchanged."""
     transformers_needs_stacks: ClassVar[bool] = False

@@ -11,6 +11,7 @@ class Llama4Text(Family):
     expert_width_keys = ("intermediate_size",)
     unusual_shapes = r"feed_forward\.\w+_proj"  # A dense layer's width is `intermediate_size_mlp`.
     split_keys = ("intermediate_size_mlp",)
+    long_context_threshold = 32768  # vLLM then tunes the attention's temperature.
     published_stacks = TRANSFORMERS_STACKS
     smoothing = LLAMA_LAYER.with_readers(
         post_attention_layernorm=r"feed_forward\.((.+\.)?(gate|up)_proj|router)"

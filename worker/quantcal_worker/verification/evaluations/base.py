@@ -5,11 +5,15 @@ result, give `report.contents.Report` a field, and fill it in `report.assemble`.
 """
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Failure
+from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.verification.eval_run import PREDICTING, EngineMode, EvalRun
+from quantcal_worker.verification.result_cache import ROWS
+from quantcal_worker.workspace.damage import missing_input
 
 if TYPE_CHECKING:
     from quantcal_worker.engine.eval_engine import EvalEngine
@@ -27,6 +31,12 @@ class Evaluation(ABC, Generic[Result]):
     def __init__(self, run: EvalRun) -> None:
         self.run, self.cache = run, run.cache
 
+    @cached_property
+    def rows(self) -> list[Sample]:
+        if not (rows := self.cache.rows()):
+            raise missing_input(f"{self.cache.folder.uri}/{ROWS}")
+        return rows
+
     @property
     @abstractmethod
     def key(self) -> str:
@@ -40,15 +50,16 @@ class Evaluation(ABC, Generic[Result]):
         """Returns why this evaluation is skipped, for the report, or None if it runs."""
         return None
 
-    def has_source_result(self) -> bool:
-        """Tells whether the cache has what `measure_source` stores."""
-        return True
+    def missing_source_files(self) -> dict[str, int]:
+        """Returns the files of `measure_source` that the cache lacks, and the tokens of each."""
+        return {}
 
-    def measure_source(self, engine: "EvalEngine") -> None:
-        """Stores in the cache what the checkpoint will be compared with.
+    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
+        """Returns one of the cache's files that the checkpoint will be compared with.
 
         Data derived from prompts must be stored as safetensors, which the clean-up deletes.
         """
+        raise NotImplementedError
 
     @abstractmethod
     def measure_checkpoint(self, engine: "EvalEngine") -> Result:

@@ -41,11 +41,11 @@ class BlockErrors(Evaluation[ErrorsByBlock]):
     RESULT = ErrorsByBlock
     key = "blocks"
 
-    def has_source_result(self) -> bool:
-        return self.cache.has_tensor_files([_SOURCE_FILE])
+    def missing_source_files(self) -> dict[str, int]:
+        return dict.fromkeys(self.cache.missing_tensor_files([_SOURCE_FILE]), _TOKENS)
 
-    def measure_source(self, engine: "EvalEngine") -> None:
-        self.cache.folder.write(_SOURCE_FILE, engine.blocks(self._row()))
+    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
+        return engine.blocks(self._row())
 
     def measure_checkpoint(self, engine: "EvalEngine") -> ErrorsByBlock:
         content = engine.blocks(self._row(), self.cache.folder.read(_SOURCE_FILE))
@@ -53,7 +53,7 @@ class BlockErrors(Evaluation[ErrorsByBlock]):
         return ErrorsByBlock(errors={name: float(error) for name, error in errors.items()})
 
     def _row(self) -> Sample:
-        row = max(self.cache.rows(), key=lambda each: len(each) - each.image_tokens)
+        row = max(self.rows, key=lambda each: len(each) - each.image_tokens)
         with_images = row.cut(_TOKENS + row.image_tokens)
         if len(with_images) <= _TOKENS + _IMAGE_TOKENS:
             return with_images

@@ -11,9 +11,9 @@ from quantcal_api.outcome import Accuracy, Cause, Failure
 from quantcal_api.schemes import Limits
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.metrics import predictions
 from quantcal_worker.metrics.predictions import Predictor
+from quantcal_worker.storage.backend import read_ahead
 from quantcal_worker.verification.evaluations.base import Evaluation
 
 if TYPE_CHECKING:
@@ -35,28 +35,29 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
     RESULT = Accuracies
     key = "accuracy"
 
-    def has_source_result(self) -> bool:
-        rows = len(self.cache.baseline.lengths)
-        return self.cache.has_tensor_files(map(_source_file, range(rows)))
+    def missing_source_files(self) -> dict[str, int]:
+        lengths = enumerate(self.cache.baseline.lengths)
+        files = {_source_file(number): length for number, length in lengths}
+        return {file: files[file] for file in sorted(self.cache.missing_tensor_files(files))}
 
-    def measure_source(self, engine: "EvalEngine") -> None:
-        for number, row in self._rows():
-            content = engine.predict(row)
-            if not predictions.decode(content)["model"].of_actual.isfinite().all():
-                raise StageError(
-                    Cause.NOT_FINITE, f"the source gives NaN on held-out row {number + 1}"
-                )
-            self.cache.folder.write(_source_file(number), content)
+    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
+        number = int(file.partition(".")[0])
+        content = engine.predict(self.rows[number])
+        if not predictions.decode(content)["model"].of_actual.isfinite().all():
+            raise StageError(Cause.NOT_FINITE, f"the source gives NaN on held-out row {number + 1}")
+        return content
 
     def measure_checkpoint(self, engine: "EvalEngine") -> Accuracies:
         compared = defaultdict[Predictor, list[torch.Tensor]](list)
-        for number, row in self._rows():
-            stored = self.cache.folder.read(_source_file(number))
-            checkpoint = predictions.decode(engine.predict(row, stored))
-            shared = row.tagged[: self.run.planned.shared_starts[number]].tolist()
-            for name, source in predictions.decode(stored).items():
-                first = len(predictions.scored_positions(shared, name))
-                compared[name].append(predictions.compare(source, checkpoint[name])[first:])
+        tokens = sum(map(len, self.rows))
+        with progress.track("Measuring the checkpoint, tokens", tokens) as advance:
+            for number, (row, stored) in enumerate(zip(self.rows, self._sources(), strict=True)):
+                checkpoint = predictions.decode(engine.predict(row, stored))
+                shared = row.tagged[: self.run.planned.shared_starts[number]].tolist()
+                for name, source in predictions.decode(stored).items():
+                    first = len(predictions.scored_positions(shared, name))
+                    compared[name].append(predictions.compare(source, checkpoint[name])[first:])
+                advance(len(row))
         return Accuracies(
             by_predictor={name: predictions.accuracy(rows) for name, rows in compared.items()}
         )
@@ -64,12 +65,9 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
     def judge(self, result: Accuracies) -> list[Failure]:
         return check_limits(result, self.run.job.spec.limits)
 
-    def _rows(self) -> Iterator[tuple[int, Sample]]:
-        rows, label = self.cache.rows(), f"Measuring the {self.run.subject}, tokens"
-        with progress.track(label, sum(map(len, rows))) as advance:
-            for number, row in enumerate(rows):
-                yield number, row
-                advance(len(row))
+    def _sources(self) -> Iterator[bytes]:
+        """Yields the source's predictions of each row, and reads the next while the engine runs."""
+        return read_ahead(self.cache.folder.read, map(_source_file, range(len(self.rows))))
 
 
 def check_limits(result: Accuracies, limits: Limits) -> list[Failure]:

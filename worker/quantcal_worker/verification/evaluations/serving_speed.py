@@ -41,12 +41,15 @@ class ServingSpeed(Evaluation[ServingFigures]):
             return f"the checkpoint was not timed: {self.run.emulated or 'it has failed'}"
         return None
 
-    def has_source_result(self) -> bool:
+    def missing_source_files(self) -> dict[str, int]:
         # The source is timed anew for each checkpoint, whose GPUs may be others.
-        return self.cache.read(f"source-{self.key}", Speed) is not None
+        key, serving = f"source-{self.key}", _serving(self.run)
+        if self.cache.read(key, Speed):
+            return {}
+        return {self.cache.file_of(key): serving.requests * serving.input_length}
 
-    def measure_source(self, engine: "EvalEngine") -> None:
-        self.cache.write(f"source-{self.key}", self._time(engine))
+    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
+        return self._time(engine).model_dump_json().encode()
 
     def measure_checkpoint(self, engine: "EvalEngine") -> ServingFigures:
         source = self.cache.read(f"source-{self.key}", Speed)
@@ -55,7 +58,7 @@ class ServingSpeed(Evaluation[ServingFigures]):
 
     def _time(self, engine: "EvalEngine") -> Speed:
         serving = _serving(self.run)
-        texts = [row.text_ids.tolist() for row in self.cache.rows()]
+        texts = [row.text_ids.tolist() for row in self.rows]
         batches = list(speed.prompts(serving, texts))
         engine.time(batches[0], serving.output_length)  # Some kernels are compiled at first use.
         timed = [engine.time(batch, serving.output_length) for batch in batches]
