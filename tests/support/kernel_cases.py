@@ -35,6 +35,24 @@ class KernelCases:
         assert torch.equal(ours, expected)
 
     @pytest.mark.parametrize("dtype", DTYPES)
+    @pytest.mark.parametrize(("width", "sign"), [(1, 1), (300, 0), (300, 1), (300, -1), (512, 0)])
+    def test_one_read_gives_the_range_and_each_channels_amax(
+        self, kernels, device, tokens, dtype, width, sign
+    ):
+        """Values of one sign would show a zero that was read from beyond the tensor."""
+        wider = [noise(n, width + 24, dtype=dtype, device=device) for n in (tokens, 1)]
+        batches = [(sign * (each.abs() + 1) if sign else each)[:, 8:-16] for each in wider]
+        whole = torch.cat(batches).float()
+        for module in (kernels, torch_kernels):
+            bounds, (amax, held) = empty_bounds(1, device), torch.zeros(2, width, device=device)
+            for values in batches:
+                module.observe_channels(values, bounds, amax)
+            extremes = torch.cat([module.row_extremes(values, held) for values in batches])
+            assert bounds.tolist() == [[whole.min(), whole.max()]]
+            assert amax.tolist() == held.tolist() == whole.abs().amax(0).tolist()
+            assert torch.equal(*(torch.stack(each.aminmax(dim=1)) for each in (extremes, whole)))
+
+    @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize(("heads", "width"), [(1, 576), (3, 32), (2, 80), (2, 128)])
     @pytest.mark.parametrize("counted", [True, False])
     def test_heads_agree(self, kernels, device, tokens, dtype, heads, width, counted):
@@ -75,11 +93,15 @@ class KernelCases:
         poisoned = clean.clone()
         poisoned[tokens // 2, 1, 7] = poison
         for module in (kernels, torch_kernels):
-            rows, held, heads = (empty_bounds(slots, device) for slots in (1, 1, 2))
+            ranges, heads = empty_bounds(4, device), empty_bounds(2, device)
+            amax = torch.zeros(2, 128, device=device)
             for values in (clean, poisoned, clean):
-                module.observe_rows(values.flatten(1), rows)
+                rows = values.flatten(1)
+                module.observe_rows(rows, ranges[0:1])
+                module.observe_channels(rows, ranges[1:2], amax[0])
+                module.observe_rows(module.row_extremes(rows), ranges[2:3])
+                module.observe_rows(module.row_extremes(rows, amax[1]), ranges[3:4])
                 module.observe_heads(values, heads, None)
-                module.observe_rows(module.row_extremes(values.flatten(1)), held)
-            assert not rows.isfinite().all()
-            assert not held.isfinite().all()
+            assert not ranges.isfinite().all(1).any()
+            assert (~amax.isfinite()).nonzero().tolist() == [[0, 64 + 7], [1, 64 + 7]]
             assert heads.isfinite().all(1).tolist() == [True, False]

@@ -74,7 +74,9 @@ def _count_problem(observation: Observation, unit: Unit) -> str | None:
     if (counted := observation.histogram.counts.sum()) != expected:
         return f"counted {counted} values instead of {expected}"
     if observation.channels and (hessian := observation.channels.hessian):
-        pooled = site.kind is Kind.EXPERTS and hessian.correlations is not None
-        if (counted := hessian.tokens.sum()) != (expected := unit.tokens if pooled else tokens):
+        expected = tokens  # Each expert's own squares are summed over all of its tokens.
+        if hessian.correlations is not None:
+            expected = unit.moment_rows(1 if site.kind is Kind.EXPERTS else site.per_token)
+        if (counted := hessian.tokens.sum()) != expected:
             return f"summed its channels over {counted} tokens instead of {expected}"
     return None

@@ -58,8 +58,8 @@ class Extension:
         for hook in hooks:
             hook.attach(self._observer, self._patches)
 
-    def begin_unit(self, histograms: bool, hessian: bool) -> None:
-        self._observer.begin(histograms=histograms, hessian=hessian)
+    def begin_unit(self, histograms: bool, hessian: bool, stride: int) -> None:
+        self._observer.begin(histograms=histograms, hessian=hessian, stride=stride)
 
     def read_unit(self, encoded: bool) -> Statistics | bytes:
         statistics = self._observer.read()

@@ -47,7 +47,8 @@ class Replica:
         numbered, tokens = enumerate(samples), 0
         with explained_run():
             self._attach_hooks()
-            self.llm.collective_rpc("begin_unit", args=(unit.histograms, unit.moments))
+            collected = (unit.histograms, unit.moments, unit.moment_stride)
+            self.llm.collective_rpc("begin_unit", args=collected)
             for batch in unit.batches:
                 for number, sample in islice(numbered, len(batch)):
                     prompt = prompt_of(self.llm, sample)

@@ -4,6 +4,7 @@ Field names and defaults feed stored files and digests, so they must not change.
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -48,6 +49,8 @@ class Unit(ApiModel):
     """Whether the KV scale search covers these samples."""
     moments: bool = False
     """Whether the products of input channels are collected on these samples."""
+    moment_stride: int = 1
+    """Those products are taken of the unit's first token, and of every so many after it."""
 
     @property
     def lengths(self) -> list[int]:
@@ -56,6 +59,10 @@ class Unit(ApiModel):
     @property
     def tokens(self) -> int:
         return sum(self.lengths)
+
+    def moment_rows(self, per_token: int = 1) -> int:
+        """Returns how many input rows the products cover, where each token gives `per_token`."""
+        return math.ceil(self.tokens * per_token / self.moment_stride) if self.moments else 0
 
 
 class ImageInputs(ApiModel):

@@ -11,13 +11,19 @@ from quantcal_worker.plan.types import EngineSettings, Unit
 
 BATCHES_PER_UNIT = 4
 """A unit is long enough that storing its result is cheap, and short enough to run again."""
+_SMALL_JOB = 32
+"""A job of this many batches ends before more replicas could start, so its units stay long."""
+_FEWEST_UNITS = 64
+"""A larger job has shorter units if it must, so that each of 16 ranks gets about four."""
 
 MAX_BATCH_SAMPLES = 256
 
 MOMENT_TOKENS = 2**17
-"""This many tokens are ample for the products within blocks of 128 channels."""
+"""The products of input channels are drawn from the samples of this many tokens."""
 MOMENT_UNITS = 16
 """The most units that keep those products. Each stores about 0.1% of a dense model's size."""
+_ENOUGH_MOMENT_TOKENS = 24_000
+"""Blocks of 128 channels gain next to nothing from more."""
 
 
 def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[Sample]) -> list[Unit]:
@@ -29,10 +35,12 @@ def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[Sample]) ->
             f"dataParallel is {replicas}, but the samples make only "
             f"{progress.counted(len(units), 'unit')} of work: the other replicas would stay idle"
         )
-    return with_moments(units) if engine.observe_channels else units
+    return with_stride(with_moments(units)) if engine.observe_channels else units
 
 
-def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> list[Unit]:
+def cut_into_units(
+    lengths: Sequence[int], batch_tokens: int, searched: int, unit_batches: int | None = None
+) -> list[Unit]:
     """Cuts the samples in order. Only the units of the first `searched` ones keep histograms.
 
     A sample longer than `batch_tokens` is a batch of its own, which the engine runs in chunks.
@@ -43,6 +51,7 @@ def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> 
         for histograms, part in parts.items()
         for batch in pack(part, int, batch_tokens, most=MAX_BATCH_SAMPLES)
     ]
+    unit_batches = unit_batches or _batches_per_unit(len(batches))
     tail = len(batches) - _short_units(len(batches))
     groups = [
         (histograms, group)
@@ -50,7 +59,7 @@ def cut_into_units(lengths: Sequence[int], batch_tokens: int, searched: int) -> 
         for group in pack(
             (batch for kept, batch in batches[:tail] if kept == histograms),
             sum,
-            batch_tokens * BATCHES_PER_UNIT,
+            batch_tokens * unit_batches,
         )
     ]
     groups += [(histograms, [batch]) for histograms, batch in batches[tail:]]
@@ -69,9 +78,23 @@ def with_moments(units: Sequence[Unit]) -> list[Unit]:
     ]
 
 
+def with_stride(units: Sequence[Unit]) -> list[Unit]:
+    """Spreads the tokens whose products are collected evenly over the units that collect them."""
+    spare = sum(unit.tokens for unit in units if unit.moments) // _ENOUGH_MOMENT_TOKENS
+    # An even stride would take the same positions from every row of a usual length.
+    stride = max(1, spare if spare % 2 else spare - 1)
+    return [unit.replace(moment_stride=stride) if unit.moments else unit for unit in units]
+
+
+def _batches_per_unit(batches: int) -> int:
+    if batches <= _SMALL_JOB:
+        return BATCHES_PER_UNIT
+    return min(BATCHES_PER_UNIT, max(1, batches // _FEWEST_UNITS))
+
+
 def _short_units(batches: int) -> int:
     """Returns how many of the last batches are a unit each, so that the ranks end together.
 
     That is at most three for each of 16 ranks. A smaller job keeps most of its units long.
     """
-    return min(48, max(batches // 5, batches - 32))
+    return min(48, max(batches // 5, batches - _SMALL_JOB))

@@ -144,9 +144,7 @@ def on_planned_statistics(
         if module.name.endswith((".o_proj", ".out_proj", ".down_proj")):
             inputs = max(1, inputs // job_plan.engine.tensor_parallel)
         widths[module.name] = block_width(inputs)
-    yield from _on_hessian_blocks(
-        sum(unit.tokens for unit in job_plan.units if unit.moments), widths
-    )
+    yield from _on_hessian_blocks(sum(unit.moment_rows() for unit in job_plan.units), widths)
 
 
 def on_stored_statistics(plan: QuantizationPlan, channels: ChannelFile) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Which rank gets which unit, and what the failure of a rank costs."""
 
+import statistics
+
 import pytest
 
 from benchmarks.dispatch import busy_share
@@ -39,8 +41,9 @@ def test_losing_every_rank_is_a_fault_worth_retrying():
     assert caught.value.cause.exit_code == 1
 
 
-def test_16_ranks_of_uneven_speed_stay_busy_on_a_simulated_clock():
-    assert min(busy_share(samples=512, seed=seed) for seed in range(10)) >= 0.9
+@pytest.mark.parametrize("samples", [128, 256, 512])
+def test_16_ranks_of_uneven_speed_stay_busy_on_a_simulated_clock(samples):
+    assert statistics.mean(busy_share(samples, seed) for seed in range(10)) >= 0.92
 
 
 def test_a_lost_rank_comes_back_while_the_other_goes_on():

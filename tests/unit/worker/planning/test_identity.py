@@ -9,6 +9,7 @@ import pytest
 
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.origin import FolderOrigin
+from quantcal_worker.planning import units
 from quantcal_worker.quantization import layout
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.prepare import prepare_again
@@ -100,7 +101,11 @@ def as_format_1_stored_it(spec, out):
     identity = digest(job.source.config.document, {WEIGHTS: stamps[WEIGHTS]})
     fingerprint = digest(identity, plan.tokens, plain(plan.engine), list(map(plain, plan.units)))
     side_files = {name: stamps[name] for name in ("LICENSE", "prod.env")}
-    recipes = {"calibration": digest({}), "model": digest({}, plain(spec.quantization), side_files)}
+    calibration = plain(spec.calibration)
+    recipes = {
+        "calibration": digest(calibration),
+        "model": digest(calibration, plain(spec.quantization), side_files),
+    }
     for kind, recipe in recipes.items():
         path = out / kind / f".quantcal-{kind}.json"
         listed = json.loads(path.read_text())["files"] + (["prod.env"] if kind == "model" else [])
@@ -143,6 +148,30 @@ def test_results_of_format_1_are_their_jobs_and_are_then_known_by_content(
     assert (without_lock(tmp_path / "out/model"), len(engines)) == (before, 2)
     change_one_bit(model)
     assert "another model" in quantcal("run", released).stderr
+
+
+def test_results_of_format_1_keep_their_units_where_today_would_cut_others(
+    job, quantcal, engines, rows, model, tmp_path, monkeypatch
+):
+    for name in ("LICENSE", "prod.env"):
+        (model / name).write_text("text")
+    write_token_rows(rows, [64] * 40)
+    path = job(quantization=FP8, dataset={"samples": 40}, calibration={"collect": "all"})
+    monkeypatch.setattr(units, "_ENOUGH_MOMENT_TOKENS", 100)
+    today = check(load_spec(path)).plan.units
+    assert (len(today), today[0].moment_stride) == (40, 9)
+    with monkeypatch.context() as release:
+        release.setattr(units, "_batches_per_unit", lambda _: 4)
+        release.setattr(units, "with_stride", list)
+        assert quantcal("run", path).exit_code == 0
+        as_format_1_stored_it(load_spec(path), tmp_path / "out")
+    engines.calibrated.clear()
+    for _ in ("recognized", "known by its alias"):
+        result = quantcal("run", path)
+        assert (result.exit_code, engines.calibrated) == (0, []), result.stderr
+        kept = check(load_spec(path)).plan.units
+        assert [len(unit.batches) for unit in kept] == [4] * 8 + [1] * 8
+        assert {unit.moment_stride for unit in kept} == {1}
 
 
 def test_results_of_format_1_are_not_taken_for_another_model_with_the_same_mtime(

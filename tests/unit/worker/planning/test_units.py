@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcal_worker.planning.units import cut_into_units, with_moments
+from quantcal_worker.planning.units import cut_into_units, with_moments, with_stride
 
 
 def test_units_keep_the_order_end_where_the_search_does_and_shrink_at_the_end():
@@ -19,3 +19,16 @@ def test_units_keep_the_order_end_where_the_search_does_and_shrink_at_the_end():
 def test_moments_end_after_enough_tokens_or_too_many_units(batch_tokens, units):
     planned = with_moments(cut_into_units([batch_tokens] * 512, batch_tokens, searched=0))
     assert [unit.index for unit in planned if unit.moments] == list(range(units))
+
+
+@pytest.mark.parametrize(("batches", "longest"), [(32, 4), (33, 1), (127, 1), (128, 2), (256, 4)])
+def test_a_job_that_many_replicas_could_share_has_units_enough_for_them(batches, longest):
+    units = cut_into_units([10] * batches, batch_tokens=10, searched=0)
+    assert max(len(unit.batches) for unit in units) == longest
+
+
+@pytest.mark.parametrize(("rows", "stride"), [(1, 1), (17, 1), (18, 3), (29, 3), (32, 5), (512, 5)])
+def test_products_are_taken_of_at_least_24_000_tokens_at_an_odd_stride(rows, stride):
+    units = with_stride(with_moments(cut_into_units([4096] * rows, 16384, searched=0)))
+    assert {unit.moment_stride for unit in units if unit.moments} == {stride}
+    assert sum(unit.moment_rows() for unit in units) >= min(24_000, 4096 * rows)

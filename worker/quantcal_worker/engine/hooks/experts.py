@@ -6,6 +6,7 @@ Computing it again from the weights would be silently wrong wherever a backend r
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,7 +80,8 @@ class ExpertsHook(Hook):
             patches.before(_custom_ops, "silu_and_mul_per_block_quant", self._activate_unfused)
         if self._router is not None:
             # The router, the shared experts and the routed ones all take the same tensor.
-            patches.before(self._router, "forward", lambda x, *_, **__: observer.hold(x))
+            hold = partial(observer.hold, channels=bool(self.shards[0].channels))
+            patches.before(self._router, "forward", lambda x, *_, **__: hold(x))
             patches.around(self.module, "forward", self._run_and_release)
 
     def _run_experts(

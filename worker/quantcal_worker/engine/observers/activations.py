@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +50,15 @@ class _Accumulator:
     """When the site first saw a tensor. Results are sorted by this, as in the forward pass."""
 
 
+class _Reduced(NamedTuple):
+    """What one read of a tensor has found."""
+
+    rows: torch.Tensor
+    extremes: torch.Tensor
+    """Short rows with the same extremes."""
+    amax: torch.Tensor | None
+
+
 def kernels_for(device: torch.device) -> ModuleType:
     if device.type == "cpu":
         return torch_kernels
@@ -81,17 +91,17 @@ class ActivationObserver:
             if accumulator.shard.site.pattern_type and not accumulator.shard.mirrors
         ]
         self._calls = itertools.count()
-        self._held: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._held: _Reduced | None = None
         self.begin(histograms=False)
 
-    def begin(self, *, histograms: bool, hessian: bool = False) -> None:
+    def begin(self, *, histograms: bool, hessian: bool = False, stride: int = 1) -> None:
         """Starts a unit, and forgets everything that was seen before, warm-up passes included."""
         self._bounds[:, 0], self._bounds[:, 1] = torch.inf, -torch.inf
         self._routed.zero_()
         for accumulator in self._accumulators.values():
             accumulator.tokens, accumulator.histogram = 0, None
             if channels := accumulator.shard.channels:
-                accumulator.channels = ChannelAccumulator(channels, self._kernels, hessian=hessian)
+                accumulator.channels = ChannelAccumulator(channels, hessian=hessian, stride=stride)
         self._histograms = None
         if histograms and self._with_histograms:
             heads = [len(accumulator.shard.slots) for accumulator in self._with_histograms]
@@ -101,32 +111,48 @@ class ActivationObserver:
             ):
                 accumulator.histogram = histogram
 
-    def hold(self, values: torch.Tensor) -> None:
-        """Reduces once a tensor that several sites take. The tensor must not change until
-        `release`.
-        """
+    def hold(self, values: torch.Tensor, *, channels: bool = False) -> None:
+        """Reads once a tensor that several sites take, which must not change until `release`."""
         rows = _as_rows(values)
-        self._held = rows, self._kernels.row_extremes(rows)
+        amax = rows.new_zeros(rows.shape[1], dtype=torch.float32) if channels else None
+        self._held = _Reduced(rows, self._kernels.row_extremes(rows, amax), amax)
 
     def release(self) -> None:
         self._held = None
 
     def observe_rows(self, name: str, values: torch.Tensor) -> None:
-        accumulator, rows = self._accumulator(name), self._rows(values)
+        accumulator, rows = self._accumulator(name), _as_rows(values)
+        channels = accumulator.channels
         accumulator.tokens += len(rows)
-        if len(rows):
+        if not len(rows):
+            return
+        if (extremes := self._take_held(rows, channels)) is not None:
+            self._kernels.observe_rows(extremes, accumulator.bounds)
+        elif channels:
+            self._kernels.observe_channels(rows, accumulator.bounds, channels.amax_for(rows))
+        else:
             self._kernels.observe_rows(rows, accumulator.bounds)
-            if accumulator.channels:
-                accumulator.channels.observe_rows(_as_rows(values))
+        if channels:
+            channels.add_products(rows)
 
     def observe_routed(self, name: str, values: torch.Tensor, ids: torch.Tensor) -> None:
         """Each row of `ids` names the experts that take that row of `values`."""
-        accumulator, rows = self._accumulator(name), self._rows(values)
+        accumulator, rows = self._accumulator(name), _as_rows(values)
         # Rows that do not match the ids go uncounted, so the unit's check names this site.
-        if len(rows) and len(rows) == len(ids):
-            self._kernels.observe_routed(rows, ids, accumulator.bounds, accumulator.routed)
-            if accumulator.channels:
-                accumulator.channels.observe_routed(_as_rows(values), ids, len(accumulator.routed))
+        if not len(rows) or len(rows) != len(ids):
+            return
+        channels = accumulator.channels
+        if channels and channels.by_expert:
+            channels.add_squares(rows, ids, len(accumulator.routed))
+            channels = None
+        extremes = self._take_held(rows, channels)
+        if extremes is None:
+            extremes = (
+                self._kernels.row_extremes(rows, channels.amax_for(rows)) if channels else rows
+            )
+        self._kernels.observe_routed(extremes, ids, accumulator.bounds, accumulator.routed)
+        if channels:
+            channels.add_products(rows)
 
     def observe_heads(self, name: str, values: torch.Tensor) -> None:
         accumulator = self._accumulator(name)
@@ -167,12 +193,17 @@ class ActivationObserver:
         accumulator.first_seen = min(accumulator.first_seen, next(self._calls))
         return accumulator
 
-    def _rows(self, values: torch.Tensor) -> torch.Tensor:
-        """Returns the rows to reduce. For the held tensor, those are each row's two extremes."""
-        rows = _as_rows(values)
-        if self._held and _layout(rows) == _layout(self._held[0]):
-            return self._held[1]
-        return rows
+    def _take_held(
+        self, rows: torch.Tensor, channels: ChannelAccumulator | None
+    ) -> torch.Tensor | None:
+        """If `hold` has read these rows, gives `channels` their amax and returns their extremes."""
+        if not (held := self._held) or _layout(rows) != _layout(held.rows):
+            return None
+        if channels:
+            if held.amax is None:
+                return None
+            channels.amax_for(rows).clamp_(min=held.amax)
+        return held.extremes
 
     def _read_histograms(self) -> dict[str, Histogram]:
         if self._histograms is None:

@@ -5,7 +5,6 @@ Sums come from matrix products and never from atomics, so that every run gives t
 
 from dataclasses import dataclass
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,27 +35,35 @@ class ChannelShard:
 class ChannelAccumulator:
     """An accumulator lasts for one unit, and takes its width from the first tensor that it sees."""
 
-    def __init__(self, shard: ChannelShard, kernels: ModuleType, *, hessian: bool) -> None:
-        self._shard, self._kernels, self._keeps_hessian = shard, kernels, hessian
-        self._width = self._tokens = 0
+    def __init__(self, shard: ChannelShard, *, hessian: bool, stride: int) -> None:
+        """The Hessian's blocks are summed over the first token, and each `stride`th after it."""
+        self.by_expert = shard.by_expert
+        self._index, self._keeps_hessian, self._stride = shard.index, hessian, stride
+        self._width = self._seen = self._tokens = 0
         self._amax: torch.Tensor | None = None
         self._blocks: torch.Tensor | None = None
         self._squares: torch.Tensor | None = None
 
-    def observe_rows(self, rows: torch.Tensor) -> None:
-        self._width = rows.shape[1]
+    def amax_for(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns the tensor that the observer's kernel raises while it reads `rows`."""
         if self._amax is None:
+            self._width = rows.shape[1]
             self._amax = rows.new_zeros(self._width, dtype=torch.float32)
-        self._kernels.observe_amax(rows, self._amax)
-        if self._keeps_hessian:
-            self._tokens += len(rows)
-            blocks = rows.unflatten(1, (-1, block_width(self._width))).transpose(0, 1)
+        return self._amax
+
+    def add_products(self, rows: torch.Tensor) -> None:
+        if not self._keeps_hessian:
+            return
+        taken = rows[-self._seen % self._stride :: self._stride]
+        self._seen += len(rows)
+        if len(taken):
+            self._tokens += len(taken)
+            blocks = taken.unflatten(1, (-1, block_width(self._width))).transpose(0, 1)
             self._blocks = _plus(self._blocks, _products(blocks, blocks))
 
-    def observe_routed(self, rows: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
-        if not self._shard.by_expert:
-            self.observe_rows(rows)
-        elif self._keeps_hessian:
+    def add_squares(self, rows: torch.Tensor, ids: torch.Tensor, experts: int) -> None:
+        """Takes every token, since an expert that is seldom chosen has none to spare."""
+        if self._keeps_hessian:
             self._width = rows.shape[1]
             step = _VALUES_AT_ONCE // max(self._width, experts)
             for part, chosen in zip(rows.split(step), ids.split(step), strict=True):
@@ -75,7 +82,7 @@ class ChannelAccumulator:
                 _fetch(_correlations(self._blocks, squares)),
             )
         amax = None if self._amax is None else _fetch(self._amax)
-        return Channels(amax, hessian, self._shard.index * self._width) if self._width else None
+        return Channels(amax, hessian, self._index * self._width) if self._width else None
 
 
 def _plus(total: torch.Tensor | None, term: torch.Tensor) -> torch.Tensor:

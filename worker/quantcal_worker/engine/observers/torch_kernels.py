@@ -10,13 +10,16 @@ def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
     _widen(bounds, *values.aminmax())
 
 
-def observe_amax(values: torch.Tensor, amax: torch.Tensor) -> None:
-    largest = values.abs().amax(0).float()
-    amax.copy_(amax.maximum(torch.where(largest.isnan(), torch.inf, largest)))
+def observe_channels(values: torch.Tensor, bounds: torch.Tensor, amax: torch.Tensor) -> None:
+    """Does what `observe_rows` does, and raises each channel's `amax` too."""
+    observe_rows(row_extremes(values, amax), bounds)
 
 
-def row_extremes(values: torch.Tensor) -> torch.Tensor:
-    """Returns the (low, high) pair of each row."""
+def row_extremes(values: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+    """Returns short rows with the same extremes as those of `values`, and raises any `amax`."""
+    if amax is not None:
+        largest = values.abs().amax(0).float()
+        amax.copy_(amax.maximum(torch.where(largest.isnan(), torch.inf, largest)))
     extremes = torch.tensor([[torch.inf, -torch.inf]], device=values.device).repeat(len(values), 1)
     _widen(extremes, *values.aminmax(dim=1))
     return extremes

@@ -14,23 +14,26 @@ _TALLEST_TILE = 128
 _HEAD_TILE_VALUES = 4096
 _IDS_AT_ONCE = 2048
 _HEAD_ROWS = 256
-_AMAX_ROWS, _AMAX_TILE = 256, (16, 256)
+
+_CHANNEL_ROWS, _CHANNEL_TILE = 256, (8, 256)
 
 
 def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
     _launch_on_rows(_rows_kernel, values, bounds)
 
 
-def observe_amax(values: torch.Tensor, amax: torch.Tensor) -> None:
-    values = _with_adjacent_columns(values)
-    tokens, width = values.shape
-    grid = (triton.cdiv(width, _AMAX_TILE[1]), triton.cdiv(tokens, _AMAX_ROWS))
-    _amax_kernel[grid](values, amax, tokens, values.stride(0), width, _AMAX_ROWS, *_AMAX_TILE)
+def observe_channels(values: torch.Tensor, bounds: torch.Tensor, amax: torch.Tensor) -> None:
+    _launch_on_channels(values, amax, bounds, None)
 
 
-def row_extremes(values: torch.Tensor) -> torch.Tensor:
-    extremes = values.new_empty(len(values), 2, dtype=torch.float32)
-    _launch_on_rows(_extremes_kernel, values, extremes)
+def row_extremes(values: torch.Tensor, amax: torch.Tensor | None = None) -> torch.Tensor:
+    """With `amax`, each row has a pair of extremes for each tile of its columns."""
+    pairs = 1 if amax is None else triton.cdiv(values.shape[1], _CHANNEL_TILE[1])
+    extremes = values.new_empty(len(values), 2 * pairs, dtype=torch.float32)
+    if amax is None:
+        _launch_on_rows(_extremes_kernel, values, extremes)
+    else:
+        _launch_on_channels(values, amax, None, extremes)
     return extremes
 
 
@@ -81,6 +84,15 @@ def _launch_on_rows(kernel: Any, values: torch.Tensor, *arguments: Any) -> None:
     rows = min(_TILE_VALUES // columns, _TALLEST_TILE)
     grid = (triton.cdiv(tokens, rows),)
     kernel[grid](values, tokens, values.stride(0), width, rows, columns, *arguments)
+
+
+def _launch_on_channels(values: torch.Tensor, *results: torch.Tensor | None) -> None:
+    """Each program takes one tile of columns, a few rows at a time."""
+    values = _with_adjacent_columns(values)
+    tokens, width = values.shape
+    grid = (triton.cdiv(width, _CHANNEL_TILE[1]), triton.cdiv(tokens, _CHANNEL_ROWS))
+    sizes = (tokens, values.stride(0), width, _CHANNEL_ROWS, *_CHANNEL_TILE)
+    _channels_kernel[grid](values, *results, *sizes)
 
 
 @triton.jit
@@ -147,10 +159,12 @@ def _rows_kernel(
     _publish(bounds, tl.min(low), tl.max(high), tokens > 0)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _amax_kernel(
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])
+def _channels_kernel(
     values: tl.tensor,
     amax: tl.tensor,
+    bounds: tl.tensor,
+    extremes: tl.tensor,
     tokens: tl.tensor,
     stride: tl.tensor,
     width: tl.constexpr,
@@ -159,16 +173,29 @@ def _amax_kernel(
     tile_columns: tl.constexpr,
 ) -> None:
     columns = tl.program_id(0) * tile_columns + tl.arange(0, tile_columns)
-    real = columns < width
-    high = tl.zeros((tile_rows, tile_columns), tl.float32)
-    for offset in tl.range(0, program_rows, tile_rows, loop_unroll_factor=2):
-        rows = tl.program_id(1) * program_rows + offset + tl.arange(0, tile_rows)[:, None]
-        starts = values + rows.to(tl.int64) * stride + columns[None, :]
-        tile = tl.load(starts, mask=(rows < tokens) & real[None, :], other=0).to(tl.float32)
-        high = tl.maximum(high, tl.abs(tile), propagate_nan=tl.PropagateNan.ALL)
-    peak = tl.max(tl.where(high == high, high, float("inf")), 0)
+    # Where the tiles divide the width, the compiler drops every use of this mask.
+    real = (columns < width) | (width % tile_columns == 0)
+    low = tl.full((tile_rows, tile_columns), float("inf"), tl.float32)
+    high = -low
+    for offset in tl.range(0, program_rows, tile_rows, loop_unroll_factor=4):
+        rows = tl.program_id(1) * program_rows + offset + tl.arange(0, tile_rows)
+        # Past the end the last row is read again, which cannot move a bound.
+        starts = values + tl.minimum(rows, tokens - 1)[:, None].to(tl.int64) * stride
+        tile = tl.load(starts + columns[None, :], mask=real[None, :]).to(tl.float32)
+        low, high = _widened(low, high, tile)
+        if extremes is not None:
+            lower, higher = _reducible(tile, tile, real[None, :])
+            pairs = extremes + 2 * (rows * tl.num_programs(0) + tl.program_id(0))
+            tl.store(pairs, tl.min(lower, 1), mask=rows < tokens)
+            tl.store(pairs + 1, tl.max(higher, 1), mask=rows < tokens)
+
+    low, high = _reducible(low, high, real[None, :])
+    least, greatest = tl.min(low, 0), tl.max(high, 0)
+    peak = tl.maximum(-least, greatest)
     moved = real & (peak > tl.load(amax + columns, mask=real))
     tl.atomic_max(amax + columns, peak, mask=moved, sem="relaxed")
+    if bounds is not None:
+        _publish(bounds, tl.min(least), tl.max(greatest), tokens > 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])

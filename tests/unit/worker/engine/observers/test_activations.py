@@ -1,12 +1,16 @@
 import gc
 from functools import reduce
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
+import pytest
 import torch
 
+from quantcal_worker.calibration.checks import check_unit
 from quantcal_worker.engine.observers import torch_kernels
 from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.channels import ChannelShard
+from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Kind, Site, merge
 from tests.unit.worker.caches import HEADS, WIDTH, keys, observed
@@ -63,22 +67,51 @@ def reachable(root):
     return len(found), sum(item.nbytes for item in found.values() if torch.is_tensor(item))
 
 
-def test_a_held_tensor_is_read_once_and_another_is_not_taken_for_it():
-    widths = []
+class CountingKernels:
+    """Records the width of each tensor that a kernel reads."""
 
-    def observe_rows(values, bounds):
-        widths.append(values.shape[1])
-        torch_kernels.observe_rows(values, bounds)
+    def __init__(self):
+        self.widths = []
 
-    kernels = SimpleNamespace(observe_rows=observe_rows, row_extremes=torch_kernels.row_extremes)
-    shards = [SiteShard(Site(name, Kind.LINEAR), range(1)) for name in ("held", "other")]
+    def __getattr__(self, name):
+        def counted(values, *arguments):
+            self.widths.append(values.shape[1])
+            return getattr(torch_kernels, name)(values, *arguments)
+
+        return counted
+
+
+@pytest.mark.parametrize("channels", [None, ChannelShard()])
+def test_each_tensor_is_read_once_and_another_is_not_taken_for_the_held_one(channels):
+    sites = [Site("shared", Kind.LINEAR), Site("routed", Kind.EXPERTS), Site("other", Kind.LINEAR)]
+    kernels, (held, other) = CountingKernels(), (keys(9, seed).flatten(0, 1) for seed in (0, 1))
+    shards = [SiteShard(site, range(1), channels=channels) for site in sites]
     observer = ActivationObserver(shards, torch.device("cpu"), kernels)
-    held, other = keys(9), keys(9, 1)
-    observer.hold(held)
-    observer.observe_rows("held", held)
+    observer.hold(held, channels=bool(channels))
+    observer.observe_rows("shared", held)
+    observer.observe_routed("routed", held, torch.zeros(len(held), 1, dtype=torch.int32))
     observer.observe_rows("other", other)
-    assert widths == [2, WIDTH]
-    assert [seen.high for seen in observer.read().values()] == [
-        held.max().item(),
-        other.max().item(),
-    ]
+    assert kernels.widths == [WIDTH, 2, 2, WIDTH]
+    for seen, values in zip(observer.read().values(), (held, held, other), strict=True):
+        assert (seen.low, seen.high) == (values.min().item(), values.max().item())
+        if channels:
+            assert seen.channels.amax.tolist() == values.abs().amax(0).tolist()
+
+
+@pytest.mark.parametrize("pieces", [[23], [1, 2, 9, 11], [5, 5, 13]])
+def test_the_products_are_of_every_fifth_token_however_the_tokens_arrive(pieces):
+    values = torch.randn(23, 8, generator=torch.Generator().manual_seed(0))
+    shard = SiteShard(Site("x", Kind.LINEAR), range(1), channels=ChannelShard())
+    observer = ActivationObserver([shard], torch.device("cpu"), torch_kernels)
+    observer.begin(histograms=False, hessian=True, stride=5)
+    for piece in values.split(pieces):
+        observer.observe_rows("x", piece)
+    seen, taken = observer.read()["x"], values[[0, 5, 10, 15, 20]]
+    np.testing.assert_allclose(
+        seen.channels.hessian.mean_blocks()[0], taken.T @ taken / 5, atol=1e-4
+    )
+    assert seen.channels.amax.tolist() == values.abs().amax(0).tolist()
+    assert seen.tokens.tolist() == [23]
+    check_unit(
+        {"x": seen}, Unit(index=0, batches=[[23]], histograms=False, moments=True, moment_stride=5)
+    )
