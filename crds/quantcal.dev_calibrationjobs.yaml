@@ -71,8 +71,11 @@ spec:
               rule: '!has(self.verification.tensorParallel) || self.verification.tensorParallel <= self.parallelism.gpusPerNode
                 || (self.verification.tensorParallel % self.parallelism.gpusPerNode == 0 && self.parallelism.placementStrategy
                 != ''STRICT_PACK'')'
-            - message: dataset is required, unless there is calibration.from
-              rule: has(self.dataset) || has(self.calibration.from)
+            - message: dataset is required for static input or KV scales and for calibration artifacts, unless there is calibration.from
+              rule: has(self.dataset) || has(self.calibration.from) || (has(self.quantization) && self.quantization.scheme
+                in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16'] && (!has(self.quantization.kvCache)
+                || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v])) && self.calibration.collect
+                != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
             - message: calibration.from needs quantization
               rule: '!has(self.calibration.from) || has(self.quantization)'
             - message: 'calibration.from writes no artifacts: remove output.calibrationUri'
@@ -154,7 +157,9 @@ spec:
                 - message: 'uri must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod, and
                     vanish with it'
                   rule: '!has(self.uri) || (self.uri.matches(''^[a-z0-9]+://[^/.]'') && !self.uri.startsWith(''file:''))'
-                description: The prompts to calibrate on. They are required unless calibration.from is set.
+                description: 'The prompts to calibrate on. A job may leave them out if it has calibration.from, or if its
+
+                  checkpoint needs no statistics.'
                 properties:
                   uri:
                     description: 'The rows are read from a file, a folder, a glob, or hf://datasets/ORG/NAME[@REVISION][/PATH].

@@ -44,8 +44,8 @@ def calibration_uri(output: Output) -> str:
     return output.calibration_uri or _under(output, "calibration")
 
 
-def statistics_uri(spec: Spec) -> str:
-    return spec.calibration.from_ or calibration_uri(spec.output)
+def statistics_uri(spec: Spec) -> str | None:
+    return calibration_uri(spec.output) if spec.calibrates else spec.calibration.from_
 
 
 def model_uri(output: Output) -> str:

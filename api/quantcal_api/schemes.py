@@ -98,6 +98,11 @@ class Preset:
         return next((self.variants[key] for key in keys if key in self.variants), self.scheme)
 
     @property
+    def needs_ranges(self) -> bool:
+        """Whether a checkpoint may hold static input scales, which only a calibration gives."""
+        return any(scheme.static_input for scheme in (self.scheme, *self.variants.values()))
+
+    @property
     def grouped_formats(self) -> list[FormatName]:
         """The formats in which `quantization.groupSize` applies."""
         return [f for f in self.formats if self.scheme_for(f, "other").weights.strategy == "group"]

@@ -322,7 +322,8 @@ class Spec(ApiModel):
     model: Model
     """The model to calibrate, as safetensors."""
     dataset: Dataset | None = None
-    """The prompts to calibrate on. They are required unless calibration.from is set."""
+    """The prompts to calibrate on. A job may leave them out if it has calibration.from, or if its
+    checkpoint needs no statistics."""
     parallelism: Parallelism = Parallelism()
     """These settings spread calibration over GPUs."""
     engine: Engine = Engine()
@@ -355,6 +356,10 @@ class Spec(ApiModel):
     stays."""
 
     @property
+    def calibrates(self) -> bool:
+        return self.dataset is not None and not self.calibration.from_
+
+    @property
     def verifies(self) -> bool:
         return self.quantization is not None and self.verification.enabled
 
@@ -373,6 +378,23 @@ class Spec(ApiModel):
         width = max(self.parallelism.tensor_parallel, self.verification.tensor_parallel or 1)
         return self.parallelism.replace(data_parallel=1, tensor_parallel=width)
 
+    @property
+    def _has_static_kv_scales(self) -> bool:
+        kv_cache = self.quantization and self.quantization.kv_cache
+        return bool(kv_cache and "static" in (kv_cache.k, kv_cache.v))
+
+    @property
+    def _needs_statistics(self) -> bool:
+        """Whether the spec alone shows it. `prepare` knows what the weights' algorithms need."""
+        return (
+            self.quantization is None
+            or PRESETS[self.quantization.scheme].needs_ranges
+            or self._has_static_kv_scales
+            or self.calibration.collect == "all"
+            or self.calibration.kv_cache.search is not None
+            or self.output.calibration_uri is not None
+        )
+
     @model_validator(mode="after")
     def _checkpoint_fits_its_hosts(self) -> Self:
         width, hosts = self.verification.tensor_parallel or 1, self.parallelism
@@ -387,8 +409,11 @@ class Spec(ApiModel):
 
     @model_validator(mode="after")
     def _statistics_have_one_origin(self) -> Self:
-        if not self.calibration.from_ and not self.dataset:
-            raise ValueError("dataset is required, unless there is calibration.from")
+        if not self.calibration.from_ and not self.dataset and self._needs_statistics:
+            raise ValueError(
+                "dataset is required for static input or KV scales and for calibration artifacts, "
+                "unless there is calibration.from"
+            )
         if self.calibration.from_ and not self.quantization:
             raise ValueError("calibration.from needs quantization")
         if self.calibration.from_ and self.output.calibration_uri:
@@ -397,9 +422,7 @@ class Spec(ApiModel):
 
     @model_validator(mode="after")
     def _kv_scales_need_statistics(self) -> Self:
-        kv_cache = self.quantization and self.quantization.kv_cache
-        wanted = kv_cache and "static" in (kv_cache.k, kv_cache.v)
-        if wanted and self.calibration.kv_cache.granularity == "none":
+        if self._has_static_kv_scales and self.calibration.kv_cache.granularity == "none":
             raise ValueError(
                 "quantization.kvCache needs a calibration.kvCache.granularity other than none"
             )

@@ -104,7 +104,7 @@ STAGES: Final[Mapping[Stage, StageDefinition]] = {
         phase=Phase.CALIBRATING,
         requests={"cpu": "2", "memory": "8Gi"},
         topology=lambda spec, plan: Topology(Role.DRIVER, workers=Role.CALIBRATE),
-        is_needed=lambda spec: not spec.calibration.from_,
+        is_needed=lambda spec: spec.calibrates,
         is_stored=lambda plan: plan.calibrated,
         runs_model=True,
         waiting_phase=Phase.PROVISIONING,
@@ -114,7 +114,7 @@ STAGES: Final[Mapping[Stage, StageDefinition]] = {
         phase=Phase.MERGING,
         requests={"cpu": "1", "memory": "4Gi"},
         topology=lambda spec, plan: Topology(Role.MERGE),
-        is_needed=lambda spec: not spec.calibration.from_,
+        is_needed=lambda spec: spec.calibrates,
     ),
     Stage.QUANTIZE: StageDefinition(
         phase=Phase.QUANTIZING,

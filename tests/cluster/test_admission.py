@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.product import Job, document
-from tests.support.specs import MINIMAL_SPEC
+from tests.support.specs import MINIMAL_SPEC, NEED_A_DATASET, WITHOUT_DATA
 
 NO_KV = {"kvCache": {"granularity": "none"}}
 FP8 = {"scheme": "fp8-static"}
@@ -44,7 +44,7 @@ def refusal(cluster, name, spec):
         ({"dataset": {"uri": "file://data/rows.jsonl"}}, "a local path"),
         ({"output": {"uri": "s3://artifacts/tiny", "modelUri": "/out"}}, "a local path"),
         (FROM | {"calibration": {"from": "old/calibration"}}, "a local path"),
-        ({"dataset": None}, "dataset is required"),
+        *((fields, "dataset is required") for fields in NEED_A_DATASET),
         ({"calibration": FROM["calibration"]}, "from needs quantization"),
         (
             FROM | {"output": {"uri": "s3://artifacts/new", "calibrationUri": "s3://artifacts/c"}},
@@ -96,8 +96,9 @@ def test_a_scheme_is_admitted_only_in_a_format_that_holds_it(cluster, scheme, su
     assert f"{scheme} needs one of these formats" in refusal(cluster, "bad", spec(unsuitable))
 
 
-def test_a_job_with_stored_statistics_needs_no_dataset(cluster):
-    assert dry_run(cluster, "good", MINIMAL_SPEC | FROM | {"dataset": None}).returncode == 0
+@pytest.mark.parametrize("fields", [FROM | {"dataset": None}, WITHOUT_DATA])
+def test_a_job_with_stored_statistics_or_no_use_for_any_needs_no_dataset(cluster, fields):
+    assert dry_run(cluster, "good", MINIMAL_SPEC | fields).returncode == 0
 
 
 def test_a_checkpoint_may_span_whole_hosts_and_take_any_engine_argument(cluster, namespace):

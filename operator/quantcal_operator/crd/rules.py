@@ -19,6 +19,13 @@ NAME_FITS_A_LABEL = Rule(
 )
 
 
+_RANGELESS_SCHEMES = [name for name, preset in schemes.PRESETS.items() if not preset.needs_ranges]
+_NO_STATIC_KV_SCALES = (
+    "!has(self.quantization.kvCache)"
+    " || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v])"
+)
+
+
 def _group_size_rule(scheme: schemes.SchemeName) -> Rule:
     preset, rule = schemes.PRESETS[scheme], f"self.scheme != '{scheme}' || !has(self.groupSize)"
     if preset.group_sizes:
@@ -96,8 +103,12 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             "rules out STRICT_PACK",
         ),
         Rule(
-            "has(self.dataset) || has(self.calibration.from)",
-            "dataset is required, unless there is calibration.from",
+            "has(self.dataset) || has(self.calibration.from) || (has(self.quantization)"
+            f" && self.quantization.scheme in {_RANGELESS_SCHEMES} && ({_NO_STATIC_KV_SCALES})"
+            " && self.calibration.collect != 'all' && !has(self.calibration.kvCache.search)"
+            " && !has(self.output.calibrationUri))",
+            "dataset is required for static input or KV scales and for calibration artifacts, "
+            "unless there is calibration.from",
         ),
         Rule(
             "!has(self.calibration.from) || has(self.quantization)",
@@ -108,8 +119,7 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             "calibration.from writes no artifacts: remove output.calibrationUri",
         ),
         Rule(
-            "!has(self.quantization) || !has(self.quantization.kvCache)"
-            " || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v])"
+            f"!has(self.quantization) || {_NO_STATIC_KV_SCALES}"
             " || self.calibration.kvCache.granularity != 'none'",
             "quantization.kvCache needs a calibration.kvCache.granularity other than none",
         ),

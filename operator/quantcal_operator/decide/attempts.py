@@ -89,13 +89,13 @@ def record_outputs(status: Status, spec: Spec, *, rejected: bool = False) -> Sta
     The last stage writes the report, and publishes the checkpoint unless it rejects it. A job that
     replaces earlier results keeps its own in a staging folder until it succeeds.
     """
-    if (Stage.PREPARE if spec.calibration.from_ else Stage.MERGE) not in status.completed_stages:
+    if (Stage.MERGE if spec.calibrates else Stage.PREPARE) not in status.completed_stages:
         return status
     done = next_stage(status, spec) is None
     staged = not done and status.plan is not None and status.plan.replaces
     has_report = done or rejected
     outputs = Outputs(
-        calibration=statistics_uri(spec) if spec.calibration.from_ or not staged else None,
+        calibration=None if staged and spec.calibrates else statistics_uri(spec),
         model=model_uri(spec.output) if done and spec.quantization else None,
         report=report_uri(spec.output, staged=staged) if has_report else None,
     )

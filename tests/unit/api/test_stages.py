@@ -32,6 +32,7 @@ def test_no_two_stages_share_a_phase_or_a_cluster_s_name():
         (FP8, "prepare calibrate merge quantize verify"),
         (FP8 | {"verification": {"enabled": False}}, "prepare calibrate merge quantize"),
         (FP8 | {"calibration": {"from": "s3://old/calibration"}}, "prepare quantize verify"),
+        ({"dataset": None, "quantization": {"scheme": "fp8-block"}}, "prepare quantize verify"),
     ],
 )
 def test_a_job_has_the_stages_that_its_spec_needs(fields, stages):

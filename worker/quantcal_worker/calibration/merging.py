@@ -51,7 +51,7 @@ def discard_if_damaged(job: JobContext) -> bool:
     The user may have edited a finished job's artifacts, so only output.overwrite discards those.
     """
     plan, workspace = job.plan, job.workspace
-    if plan.reused:
+    if not job.spec.calibrates:
         return False
     output_dir = workspace.output_dir(plan, "calibration")
     is_kept = output_dir.require_lock(workspace.run_id(plan, "calibration")).state == "kept"

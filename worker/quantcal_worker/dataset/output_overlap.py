@@ -54,7 +54,7 @@ def check_outside_output(files: Sequence[DataFile], spec: Spec) -> None:
     """Refuses a file that the job might overwrite or remove, or that is reached through one."""
     output, storage = spec.output, spec.storage
     uris = [locations.work_uri(output)]
-    if not spec.calibration.from_:
+    if spec.calibrates:
         uris.append(locations.calibration_uri(output))
     if spec.quantization:
         uris.append(locations.model_uri(output))

@@ -96,6 +96,8 @@ class CollectedStats:
 
     kv_granularity: Literal["none", "per-tensor", "per-head"]
     mtp: bool
+    is_empty: bool = False
+    """Whether the job has no statistics at all, and so not even those ranges."""
 
 
 RowOrigin = Literal[
@@ -195,7 +197,7 @@ class Plan(ApiModel):
 
     def fingerprint_for(self, identity: str) -> str:
         """Returns the fingerprint that this same work has on the model with that identity."""
-        if self.reused:
+        if not self.units:
             return digest(identity, self.reused)
         return digest(identity, self.tokens, self.engine, self.units)
 

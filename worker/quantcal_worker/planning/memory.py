@@ -46,7 +46,7 @@ def footprints(
     spec: Spec, plan: Plan, source: SourceModel, layout: Layout | None, device: Device
 ) -> list[Footprint]:
     """Returns the footprints of the source and of the checkpoint, if engines load them."""
-    if plan.reused and not plan.verification:
+    if not (plan.units or plan.verification):
         return []
     size, width = _source_bytes(spec, plan, source, device), spec.parallelism.tensor_parallel
     sizes = working_sizes(source.config, width, spec.parallelism.expert_parallel)
@@ -98,7 +98,7 @@ def _check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
 
 
 def _check_host(spec: Spec, plan: Plan, models: Sequence[Footprint]) -> None:
-    replicas = 1 if plan.reused else spec.parallelism.data_parallel
+    replicas = spec.parallelism.data_parallel if plan.units else 1
     needed = max((model.size for model in models), default=0) * replicas
     if needed > (whole := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise StageError(

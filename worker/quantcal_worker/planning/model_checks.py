@@ -19,12 +19,11 @@ _INTERLEAVING = ("marlin", "triton_unfused")
 
 def check_model(spec: Spec, source: SourceModel) -> None:
     """Runs the checks that are too slow for each stage to repeat. `SourceModel` runs the rest."""
-    calibrates = spec.calibration.from_ is None
     source.check_generates_text()
     check_expert_parallel(source.config, spec.parallelism)
     if not spec.engine.dummy_weights:
         _check_weights(spec, source)
-    if calibrates or spec.verifies:
+    if spec.calibrates or spec.verifies:
         split = spec.parallelism
         check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
         check_source_type(source.config, source.uri)

@@ -156,7 +156,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
 def _set_up_device(spec: Spec, source: SourceModel, *, engines_are_local: bool) -> Device:
     """Resolves the device, and configures vLLM for it before any check imports vLLM."""
     device = resolve_device(spec.engine.device)
-    if not spec.calibration.from_ or spec.verifies:
+    if spec.calibrates or spec.verifies:
         environment.configure(device)
         if engines_are_local and device == "cuda":
             check_toolkit(source.config)
@@ -164,6 +164,8 @@ def _set_up_device(spec: Spec, source: SourceModel, *, engines_are_local: bool) 
 
 
 def _stats_to_collect(spec: Spec, source: SourceModel) -> CollectedStats:
+    if not spec.calibrates:
+        return CollectedStats("none", calibrates_mtp(spec, source), is_empty=True)
     return CollectedStats(spec.calibration.kv_cache.granularity, calibrates_mtp(spec, source))
 
 

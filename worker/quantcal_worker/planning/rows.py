@@ -55,7 +55,7 @@ class HeldOutRows:
 @dataclass(frozen=True)
 class Rows:
     calibration: Samples | None
-    """Calibration's samples, or None with calibration.from."""
+    """Calibration's samples, or None if the job calibrates nothing."""
     held_out: HeldOutRows | None
     """The gate's rows, or None if the job verifies nothing."""
     digests: RowDigests | None = None
@@ -71,7 +71,7 @@ def choose_rows(
     holds their digests.
     """
     samples, length = None, 0
-    if spec.dataset and not spec.calibration.from_:
+    if spec.dataset and spec.calibrates:
         length = resolve_max_length(source.config, spec.dataset.max_length)
         samples = read_samples(spec, source, spec.dataset, length)
     held_out = None
@@ -183,6 +183,8 @@ class _HeldOutChooser:
             f"verification needs {_MIN_TOKENS:,} tokens that calibration does not use, and the "
             f"job has {self._judged(unused):,}"
         )
+        if not self._spec.dataset:
+            shortfall = "verification has no rows of yours"
         built_in, why_not = self._built_in()
         if self._judged(unused + built_in) >= _MIN_TOKENS:
             self._notes.append(
@@ -200,9 +202,10 @@ class _HeldOutChooser:
             )
             return kept, self._chosen("held-back", rows)
         too_few = ", and calibration has too few to spare" if samples else ""
+        or_add = "add rows to the dataset, or " if self._spec.dataset else ""
         raise refusal(
-            f"{shortfall}. The built-in text cannot be used ({why_not}){too_few}: add rows to the "
-            "dataset, or set verification.dataset.uri"
+            f"{shortfall}. The built-in text cannot be used ({why_not}){too_few}: {or_add}set "
+            "verification.dataset.uri"
         )
 
     def _unused(self, dataset: Dataset) -> list[Sample]:

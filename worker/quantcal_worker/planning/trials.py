@@ -22,7 +22,7 @@ from quantcal_worker.storage.tensor_stream import DTYPES, TensorMeta
 
 
 def needs_trials(spec: Spec, source: SourceModel) -> bool:
-    starts_engines = spec.calibration.from_ is None or spec.verifies
+    starts_engines = spec.calibrates or spec.verifies
     return starts_engines and not source.config.is_tested_architecture
 
 

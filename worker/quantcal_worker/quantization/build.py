@@ -38,7 +38,7 @@ def build_plan(
     tensors = WeightReader.of(source).tensors
     uncalibrated = config.draft_prefixes(except_served=collected.mtp)
     selection = select_modules(quantization, config.family, tensors, uncalibrated)
-    techniques = _Techniques.of(quantization)
+    techniques = _Techniques.of(quantization, collected)
     widths = {name: tensors[f"{m[0]}.weight"].shape[1] for name, m in selection.quantized.items()}
     modules = list(_assign(quantization, selection.quantized, widths, techniques.applied))
     places = []
@@ -82,7 +82,7 @@ class _Techniques:
     warnings: list[str]
 
     @classmethod
-    def of(cls, quantization: Quantization) -> "_Techniques":
+    def of(cls, quantization: Quantization, collected: CollectedStats) -> "_Techniques":
         dtype = PRESETS[quantization.scheme].scheme.weights.dtype
         # A float's rounding error is in proportion to its value, so smoothing cannot lessen it.
         helps = {"smoothing": not dtype.is_float, "clipping": dtype.num_bits < 8}
@@ -95,6 +95,20 @@ class _Techniques:
         if applied and (reason := FORMATS[quantization.format].ROUNDS_TO_NEAREST):
             warnings.append(
                 f"the {quantization.format} format rounds to nearest {reason}, without "
+                f"{' or '.join(applied)}"
+            )
+            applied = []
+        if applied and collected.is_empty:
+            # Floats lose little by being rounded to the nearest, and integers may lose much.
+            if not dtype.is_float:
+                raise StageError(
+                    Cause.INVALID_SPEC,
+                    f"{quantization.scheme} needs a dataset for its {' and '.join(applied)}. Add "
+                    f"one, or round to nearest with {', '.join(f'{n}: false' for n in applied)} "
+                    "in `quantization`",
+                )
+            warnings.append(
+                "the job has no dataset, so weights are rounded to nearest, without "
                 f"{' or '.join(applied)}"
             )
             applied = []

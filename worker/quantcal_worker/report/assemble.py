@@ -28,7 +28,10 @@ def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
     """Returns the report of a job that verifies nothing, with the URIs of its published outputs."""
     spec, plan, workspace = job.spec, job.plan, job.workspace
     statistics = workspace.statistics(plan)
-    figures = read_figures(statistics, spec.calibration.kv_cache.search)
+    figures = None
+    if statistics and (uri := locations.statistics_uri(spec)):
+        figures = read_figures(statistics, spec.calibration.kv_cache.search)
+        figures = figures.replace(uri=uri.rstrip("/"))
     report = Report(
         model=spec.model.uri,
         source_bytes=plan.model_bytes,
@@ -36,7 +39,7 @@ def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
         versions={name: version(name) for name in ("quantcal", "vllm")},
         stages=_by_stage(job.work.usage.records(plan.recipe)),
         notes=plan.notes,
-        calibration=figures.replace(uri=locations.statistics_uri(spec).rstrip("/")),
+        calibration=figures,
     )
     if not (model and spec.quantization):
         return report
@@ -123,9 +126,12 @@ def _as_rejected(report: Report, job: JobContext, model: ModelFolder) -> Report:
         notes = [f"an earlier job published this checkpoint: deleting {CONFIG} withdraws it"]
     elif model.is_staged:
         notes = [f"{locations.model_uri(job.spec.output)} still holds the earlier checkpoint"]
+    calibration, statistics = report.calibration, job.workspace.statistics(job.plan)
+    if calibration and statistics:
+        calibration = calibration.replace(uri=statistics.uri)
     return report.replace(
         checkpoint=report.checkpoint.replace(uri=model.folder.uri, published=model.is_published),
-        calibration=report.calibration.replace(uri=job.workspace.statistics(job.plan).uri),
+        calibration=calibration,
         notes=[*notes, *report.notes],
     )
 

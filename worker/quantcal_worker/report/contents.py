@@ -91,7 +91,8 @@ class Report(ApiModel):
     advice: Advice = Advice()
     losses: list[BlockError] = Field(default_factory=list)
     """Each block's share of the error, in the model's order."""
-    calibration: CalibrationFigures
+    calibration: CalibrationFigures | None
+    """None for a job that needed no statistics."""
 
     @property
     def accuracy(self) -> Accuracy | None:

@@ -30,7 +30,8 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Speed", f"{_speed(serving.source)} to {_speed(serving.checkpoint)}"
     if report.advice.ignore:
         yield "Try", f"quantization.ignore: {json.dumps(report.advice.ignore)}"
-    yield "Artifacts", report.calibration.uri
+    if report.calibration:
+        yield "Artifacts", report.calibration.uri
     if checkpoint := report.checkpoint:
         sizes = f"{format_size(checkpoint.bytes)}, from {format_size(report.source_bytes)}"
         yield "Checkpoint", f"{checkpoint.uri} ({sizes if checkpoint.published else 'unpublished'})"

@@ -51,7 +51,7 @@ def _fit_to_this_machine(spec: Spec) -> Spec:
     It runs before `prepare`, so that a job that cannot run here overwrites nothing.
     """
     device = resolve_device(spec.engine.device)
-    if not spec.calibration.from_:
+    if spec.calibrates:
         check_gpus_here(device, spec.parallelism)
     if spec.verifies:
         check_gpus_here(device, spec.verification_parallelism)

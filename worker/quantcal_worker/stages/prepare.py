@@ -29,10 +29,12 @@ def prepare(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
     if spec.quantization:
         _warn_of_extra_files(ModelFolder.of(job))
     _store(job)
-    if plan.reused:
+    if spec.calibrates:
+        progress.say(f"Planned {size_in_words(plan.summary)}")
+    elif plan.reused:
         progress.say(f"Planned a checkpoint from the statistics in {spec.calibration.from_}")
     else:
-        progress.say(f"Planned {size_in_words(plan.summary)}")
+        progress.say("Planned a checkpoint that needs no calibration")
     return job
 
 

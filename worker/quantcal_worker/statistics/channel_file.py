@@ -35,9 +35,9 @@ class ChannelStats:
 class ChannelFile:
     """Reads channel statistics by site, as `module_key` spells it. It is thread-safe."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder | None) -> None:
         self._folder = folder
-        sites = codec.by_site(_header(folder)[0])
+        sites = codec.by_site(_header(folder)[0] if folder else {})
         # Where a draft's key repeats the main model's, the checkpoint means the main model's.
         drafts_first = sorted(sites, key=lambda site: not site.startswith(DRAFT))
         self._sites = {
@@ -48,6 +48,7 @@ class ChannelFile:
         return site in self._sites
 
     def read(self, site: str) -> ChannelStats:
+        assert self._folder, "with no folder there are no sites"
         fields = _read_arrays(self._folder, self._sites[site])
         hessian = codec.hessian_from(fields)
         return ChannelStats(

@@ -71,7 +71,10 @@ class Ranges:
     notes: list[str]
 
     @classmethod
-    def load(cls, folder: Folder) -> Self:
+    def load(cls, folder: Folder | None) -> Self:
+        """A job with no statistics has no folder, and gets no ranges."""
+        if folder is None:
+            return cls({}, {}, has_draft=False, manifest=None, notes=[])
         manifest = checked_manifest(folder)
         present = manifest.files.keys() if manifest else folder.files().keys()
         if file_names.ACTIVATIONS not in present:

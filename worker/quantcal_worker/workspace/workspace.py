@@ -51,7 +51,7 @@ class Workspace:
     @property
     def outputs(self) -> list[OutputKind]:
         """The kinds of output that this job writes."""
-        kinds: list[OutputKind] = [] if self.reused else ["calibration"]
+        kinds: list[OutputKind] = ["calibration"] if self._spec.calibrates else []
         if self._spec.quantization:
             kinds.append("model")
         return kinds
@@ -169,15 +169,15 @@ class Workspace:
             self._references.delete_unreferenced_work()
 
     def is_merged(self, plan: Plan) -> bool:
-        if self.reused:
+        if not self._spec.calibrates:
             return True
         folder = self.output_dir(plan, "calibration")
         return (
             is_same_run(self.run_id(plan, "calibration"), folder.read_lock()) and folder.is_complete
         )
 
-    def statistics(self, plan: Plan) -> Folder:
-        """Returns the folder of the statistics to quantize from."""
+    def statistics(self, plan: Plan) -> Folder | None:
+        """Returns the folder of the statistics to quantize from, if the job has any."""
         if not self.is_merged(plan):
             raise StageError(
                 Cause.STAGE_OUT_OF_ORDER, "there are no artifacts: run `quantcal merge`"
@@ -186,7 +186,7 @@ class Workspace:
             raise StageError(
                 Cause.INVALID_SPEC, f"{self.reused.uri} has changed since the job was planned"
             )
-        return self.reused or self.output_dir(plan, "calibration").folder
+        return self.output_dir(plan, "calibration").folder if self._spec.calibrates else self.reused
 
     def uncalibrated(self, plan: Plan) -> list[Unit]:
         """Returns the units that must still run: none, once this run's artifacts exist."""
@@ -197,7 +197,7 @@ class Workspace:
         for fingerprint in self._fingerprints():
             for request in self._requests():
                 if plan := self.work(fingerprint).read_plan(request):
-                    if not self.reused:
+                    if self._spec.calibrates:
                         run_id = self.run_id(plan, "calibration")
                         self.output_dir(plan, "calibration").require_lock(run_id)
                     return plan

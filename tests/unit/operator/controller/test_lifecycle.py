@@ -64,11 +64,12 @@ def test_a_calibration_that_is_already_stored_starts_no_gpu_pod(monkeypatch):
     assert holding(world) == {"Ready"}
 
 
-def test_stored_statistics_go_from_prepare_straight_to_quantize(monkeypatch):
+@pytest.mark.parametrize("earlier", ["s3://artifacts/old/calibration", None])
+def test_stored_statistics_or_none_go_from_prepare_straight_to_quantize(monkeypatch, earlier):
     for name, value in {"samples": 0, "tokens": 0, "units": 0, "calibrated": True}.items():
         monkeypatch.setitem(PLAN, name, value)
-    earlier = "s3://artifacts/old/calibration"
-    world = World(dataset=None, calibration={"from": earlier}, quantization=FP8)
+    quantization = FP8 if earlier else {"scheme": "fp8-dynamic"}
+    world = World(dataset=None, calibration={"from": earlier}, quantization=quantization)
     world.advance_to("prepare")
     for resource in ("prepare", "quantize", "verify"):
         world.finish(resource)
@@ -76,7 +77,7 @@ def test_stored_statistics_go_from_prepare_straight_to_quantize(monkeypatch):
     assert world.resource_writes == ["create prepare", "create quantize", "create verify"]
     assert holding(world) == {"Ready"}
     assert world.status["outputs"] == {
-        "calibration": earlier,
+        **({"calibration": earlier} if earlier else {}),
         "model": "s3://artifacts/tiny/model",
         "report": "s3://artifacts/tiny/report.html",
     }

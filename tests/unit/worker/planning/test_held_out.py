@@ -131,7 +131,7 @@ def test_too_few_rows_and_no_tokenizer_are_refused(job, rows):
 
 def test_no_dataset_and_no_tokenizer_are_refused(job):
     prepare_and_merge(job(ROWS, 2))
-    with pytest.raises(StageError, match=r"the job has 0\. The built-in text cannot be used"):
+    with pytest.raises(StageError, match=r"no rows of yours\. The built-in text cannot be used"):
         check(load_spec(job(ROWS, 2, **EARLIER)).replace(dataset=None))
 
 
