@@ -54,7 +54,7 @@ class ReplayingRank(Rank):
         super().__init__(job)
         self.replica = ReplayingReplica(Path(job.spec.output.uri))
 
-    def start(self, **_):
+    def load(self, *_, **__):
         """There is no engine to start."""
 
 

@@ -1,5 +1,7 @@
 """Calibration's engine measures the source for verification, as an engine of its own would."""
 
+import json
+
 import pytest
 
 from quantcal_worker.calibration.rank import Rank
@@ -40,6 +42,10 @@ def test_a_job_loads_each_model_once_and_measures_what_two_loads_would(verifying
     path = verifying()
     once = report_in(out := run_here(path))
     assert loaded == ["source", "checkpoint"]
+    for stage in ("calibrate", "quantize", "verify"):
+        records = [json.loads(file.read_text()) for file in out.glob(f"work/*/usage/{stage}-*")]
+        busy, held = (sum(each[field] for each in records) for field in ("busySeconds", "seconds"))
+        assert 0 < busy < held, stage
 
     # As if calibration had been killed after its own units, and one of verification's.
     (cache,) = out.glob("work/*/verification/*")

@@ -6,7 +6,10 @@ import torch
 from quantcal_api.outcome import Accuracy
 from quantcal_worker.metrics import predictions
 from quantcal_worker.metrics.speed import Request, TimedBatch
+from quantcal_worker.model.weight_files import weight_paths
 from quantcal_worker.stages import pipeline
+from quantcal_worker.storage.download import wait_for
+from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluator import Evaluator
 from quantcal_worker.workspace.workspace import Workspace
 from tests.support.stored import store_partials
@@ -23,7 +26,10 @@ class Engines(list):
 
     def __init__(self, monkeypatch):
         self.raises, self.calibrated = None, []
-        monkeypatch.setattr(Evaluator, "_start_engine", lambda its, _: self._start(its.run))
+        monkeypatch.setattr(
+            Evaluator, "_start_engine", lambda its, model, _: self._start(its.run, model)
+        )
+        monkeypatch.setattr(EvalRun, "check_node", lambda _: None)
         monkeypatch.setattr(predictions, "compare", lambda *_: [])
         monkeypatch.setattr(predictions, "accuracy", lambda _: FOUND)
         monkeypatch.setattr(pipeline, "calibrate", self._calibrate)
@@ -37,10 +43,11 @@ class Engines(list):
         self.calibrated += [unit.index for unit in units]
         store_partials(spec, plan, units)
 
-    def _start(self, run):
+    def _start(self, run, model):
         self.append((run.subject, run.emulated))
         assert run.cache.rows()
-        run.fetch()
+        for path in weight_paths(model.wait_until_loadable()):
+            wait_for(model.folder, path)
         if run.subject == "checkpoint":
             error, self.raises = self.raises, None
             if error:

@@ -18,13 +18,16 @@ MARKUP = """</title></pre></svg><img src=x onerror="alert(1)">'&amp;<script>"""
 
 
 def statistics_only(calibration=None):
-    stages = [("prepare", 4.2, 0), ("calibrate", 310, 19840), ("merge", 41, 0)]
+    stages = [("prepare", 4.2, 0, 0), ("calibrate", 310, 19840, 7040), ("merge", 41, 0, 0)]
     return Report(
         model="hf://example/model",
         source_bytes=2_000_000_000,
         fingerprint="5f0c1e9a7b3d2c48",
         versions={"quantcal": "0.1.0", "vllm": "0.35.0"},
-        stages=[StageUsage(stage=name, seconds=s, gpu_seconds=g) for name, s, g in stages],
+        stages=[
+            StageUsage(stage=name, seconds=s, gpu_seconds=held, idle_gpu_seconds=idle)
+            for name, s, held, idle in stages
+        ],
         calibration=calibration or CalibrationFigures(uri="s3://artifacts/calibration"),
     )
 
@@ -68,8 +71,8 @@ def passed(calibration=None):
         ),
         stages=[
             *report.stages,
-            StageUsage(stage="quantize", seconds=520, gpu_seconds=0),
-            StageUsage(stage="verify", seconds=640, gpu_seconds=5120),
+            StageUsage(stage="quantize", seconds=520, gpu_seconds=0, idle_gpu_seconds=0),
+            StageUsage(stage="verify", seconds=640, gpu_seconds=5120, idle_gpu_seconds=4480),
         ],
         losses=[
             BlockError(name=name, share=error / errors.sum())

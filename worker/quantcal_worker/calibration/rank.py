@@ -6,8 +6,8 @@ The same class runs as a Ray actor and, when DP is 1, in the main process.
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial, reduce
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantcal_api.locations import VERIFIES_ELSEWHERE_VARIABLE
@@ -18,6 +18,7 @@ from quantcal_worker.engine.arguments import to_calibrate
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import require_driver
 from quantcal_worker.engine.gpu_capability import check_gpu_can_serve
+from quantcal_worker.model.arriving import ArrivingModel
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
@@ -28,13 +29,13 @@ if TYPE_CHECKING:
     from quantcal_worker.engine.replica import Replica
 
 
-def fetch_model(job: JobContext) -> Path:
-    """Fetches the model onto this node, after checking that the node can run it."""
+def fetch_model(job: JobContext) -> AbstractContextManager[ArrivingModel]:
+    """Begins to fetch the model onto this node, after checking that the node can run it."""
     source, plan = job.open_source(), job.plan
     if plan.engine.device == "cuda":
         require_driver()
         check_toolkit(source.config)
-    return source.fetch(weights=not plan.engine.dummy_weights)
+    return source.arriving(weights=not plan.engine.dummy_weights)
 
 
 class Rank:
@@ -48,21 +49,23 @@ class Rank:
 
     def start_in(self, group: Any) -> None:
         """Starts the rank as a Ray actor, inside its placement group."""
-        from quantcal_worker.distributed.nodes import fetch_on_each_node
+        from quantcal_worker.distributed.nodes import arriving_on_each_node
 
-        fetch_on_each_node(group, partial(fetch_model, self.job))
-        self.start(spans_bundles=group.bundle_count > 1)
+        with arriving_on_each_node(group, partial(fetch_model, self.job)) as model:
+            self.load(model, spans_bundles=group.bundle_count > 1)
 
-    def start(self, *, spans_bundles: bool = False) -> None:
-        if self.plan.engine.device == "cuda":
-            require_driver()  # vLLM's own libraries may not load with an old driver.
+    def start(self) -> None:
+        with fetch_model(self.job) as model:
+            self.load(model, spans_bundles=False)
+
+    def load(self, model: ArrivingModel, *, spans_bundles: bool) -> None:
         environment.configure(self.plan.engine.device)
         from quantcal_worker.engine.eval_engine import compute_capability
         from quantcal_worker.engine.replica import Replica
 
         if VERIFIES_ELSEWHERE_VARIABLE not in os.environ:
             check_gpu_can_serve(self.spec, self.plan, compute_capability())
-        folder = fetch_model(self.job)
+        folder = model.wait_until_loadable()
         config = ModelConfig.read(folder)
         self._is_tested = config.is_tested_architecture
         arguments = to_calibrate(self.spec, self.plan, folder, spans_bundles=spans_bundles)

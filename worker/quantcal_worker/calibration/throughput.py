@@ -36,6 +36,8 @@ class ThroughputMeter:
         self._started_at: dict[int, float] = {}
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_UNITS)
         self._samples_done = samples - sum(map(samples_in, units))
+        self.busy_seconds = 0.0
+        """The time that all ranks together have spent on the units that they finished."""
         # This value is replaced and never changed, so that another thread can read it.
         self.progress = Progress(samples_done=self._samples_done)
 
@@ -56,7 +58,9 @@ class ThroughputMeter:
 
     def finish(self, unit: AnyUnit) -> None:
         at_work = len(self._started_at)
-        self._recent.append((unit.tokens, self._clock() - self._started_at.pop(unit.index)))
+        seconds = self._clock() - self._started_at.pop(unit.index)
+        self._recent.append((unit.tokens, seconds))
+        self.busy_seconds += seconds
         if unit.index not in self._unfinished:
             return  # The unit ran again, because its rank was lost while storing it.
         self._unfinished.remove(unit.index)

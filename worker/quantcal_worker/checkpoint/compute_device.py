@@ -2,25 +2,45 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeVar
 
 import torch
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 _MOST_CORES: Final = 8
 """More cores than this would only wait for the GIL. More pods do help."""
 _M_MMAP_THRESHOLD: Final = -3
 
 
-@dataclass(frozen=True)
 class ComputeDevice:
-    device: torch.device
-    pool: ThreadPoolExecutor
-    chunk_weights: int
-    """The number of weights that are rounded at once: few for a core's cache, many for a GPU."""
+    """Runs the arithmetic: on a GPU one piece at a time, and on a CPU one on each core."""
+
+    def __init__(self, device: torch.device, pool: ThreadPoolExecutor, workers: int) -> None:
+        self.device, self._pool, self._workers = device, pool, workers
+        self.chunk_weights = 2**26 if device.type == "cuda" else 2**20
+        """How many weights are rounded at once: few for a core's cache, many for a GPU."""
+        self._seconds_by_worker = defaultdict[int, float](float)
+
+    @property
+    def busy_seconds(self) -> float:
+        return sum(self._seconds_by_worker.copy().values()) / self._workers
+
+    def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        def timed(item: _Item) -> _Result:
+            start = time.monotonic()
+            result = work(item)
+            self._seconds_by_worker[threading.get_ident()] += time.monotonic() - start
+            return result
+
+        return self._pool.map(timed, items)
 
 
 @contextmanager
@@ -38,9 +58,7 @@ def open_compute_device(*, allow_gpu: bool) -> Iterator[ComputeDevice]:
     stream = torch.cuda.stream(torch.cuda.default_stream()) if on_gpu else nullcontext()
     try:
         with stream, ThreadPoolExecutor(cores) as pool:
-            yield ComputeDevice(
-                torch.device("cuda" if on_gpu else "cpu"), pool, 2**26 if on_gpu else 2**20
-            )
+            yield ComputeDevice(torch.device("cuda" if on_gpu else "cpu"), pool, cores)
     finally:
         torch.set_num_threads(threads)
 

@@ -187,7 +187,7 @@ class LayerConverter:
             )
 
         blocks = max(1, self._compute.chunk_weights // weight.shape[1] // _CHUNK_ROW_MULTIPLE)
-        return list(self._compute.pool.map(run, spans(len(weight), blocks * _CHUNK_ROW_MULTIPLE)))
+        return list(self._compute.map(run, spans(len(weight), blocks * _CHUNK_ROW_MULTIPLE)))
 
 
 def check_finite(name: str, values: torch.Tensor) -> torch.Tensor:

@@ -71,7 +71,7 @@ def smoothing_scales(
         chosen = choose_scales(scheme, *(each.to(compute.device) for each in known))
         return _lossless(chosen.cpu(), mapping, layout.weights)
 
-    scales, found = SmoothingScales(), compute.pool.map(choose, layer.smoothing)
+    scales, found = SmoothingScales(), compute.map(choose, layer.smoothing)
     for mapping, chosen in zip(layer.smoothing, found, strict=True):
         if chosen is not None:
             scales.add(mapping, chosen, plan, layout.weights)

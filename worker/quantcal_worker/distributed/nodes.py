@@ -1,6 +1,7 @@
 """Runs a function once on each of some Ray nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,47 @@ from ray.util.scheduling_strategies import (
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.arriving import ArrivingModel
 
 _TIDYING_SECONDS = 120
+_REPORTING_SECONDS = 5
 
 
-def fetch_on_each_node(group: Any, fetch: Callable[[], Path]) -> None:
-    """Fetches the model on each node of the group. vLLM's workers all load from one path."""
-    if group.bundle_count == 1:
-        return
+@contextmanager
+def arriving_on_each_node(
+    group: Any, fetch: Callable[[], AbstractContextManager[ArrivingModel]]
+) -> Iterator[ArrivingModel]:
+    """Fetches the model on each node of the group, this one included, while the block runs."""
+    with fetch() as model:
+        remote = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_fetch_as_peer)
+        peers = [remote.options(scheduling_strategy=each).remote(fetch) for each in _peers(group)]
+        try:
+            if others := {ray.get(next(peer)) for peer in peers} - {model.folder}:
+                raise StageError(
+                    Cause.INVALID_PARALLELISM,
+                    f"the nodes of one replica keep the model at {model.folder} and "
+                    f"{min(others)}: give them the same QUANTCAL_CACHE_DIR",
+                )
+            yield model
+        except Exception:
+            # An engine that misses a file knows only that. The peer that was fetching it knows why.
+            ended = [peer.completed() for peer in peers]
+            ray.get(ray.wait(ended, num_returns=len(ended), timeout=_REPORTING_SECONDS)[0])
+            raise
+        ray.get([peer.completed() for peer in peers])
+
+
+def _fetch_as_peer(fetch: Callable[[], AbstractContextManager[ArrivingModel]]) -> Iterator[Path]:
+    with fetch() as model:
+        yield model.wait_until_loadable()
+
+
+def _peers(group: Any) -> list[PlacementGroupSchedulingStrategy]:
+    """Returns a way to run a task on each of the group's other nodes."""
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    one_on_each = {node: bundle for bundle, node in nodes.items()}.values()
-    remote = ray.remote(num_cpus=0, max_calls=1)(lambda: fetch())
-    strategies = (PlacementGroupSchedulingStrategy(group, bundle) for bundle in one_on_each)
-    folders = ray.get([remote.options(scheduling_strategy=each).remote() for each in strategies])
-    if len(set(folders)) > 1:
-        raise StageError(
-            Cause.INVALID_PARALLELISM,
-            f"the nodes of one replica keep the model at {min(folders)} and "
-            f"{max(folders)}: give them the same QUANTCAL_CACHE_DIR",
-        )
+    bundles = {node: bundle for bundle, node in nodes.items()}
+    bundles.pop(ray.get_runtime_context().get_node_id(), None)
+    return [PlacementGroupSchedulingStrategy(group, bundle) for bundle in bundles.values()]
 
 
 def on_each_node(action: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ from quantcal_worker.engine.cuda_toolkit import can_run_flashinfer
 from quantcal_worker.engine.image_arguments import image_arguments
 from quantcal_worker.engine.user_arguments import READERS, check_user_arguments
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.weight_files import weight_paths
+from quantcal_worker.model.weight_files import indexed_tensors, weight_paths
 from quantcal_worker.plan.types import Device, ImageInputs, Plan
 
 Arguments = dict[str, Any]
@@ -166,5 +166,9 @@ def kernel_choices() -> Arguments:
 
 
 def tensor_names(folder: Path) -> dict[str, None]:
-    files: list[Any] = [safe_open(path, "numpy") for path in weight_paths(folder)]
-    return dict.fromkeys(name for file in files for name in file.keys())  # noqa: SIM118
+    """Reads the files that are there, and takes the index's word for those still on their way."""
+    arrived = {path for path in weight_paths(folder) if path.exists()}
+    files: list[Any] = [safe_open(path, "numpy") for path in sorted(arrived)]
+    names = [name for file in files for name in file.keys()]  # noqa: SIM118
+    late = (name for name, file in indexed_tensors(folder).items() if folder / file not in arrived)
+    return dict.fromkeys([*names, *late])

@@ -30,6 +30,8 @@ _PREFERRED = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     # The sampled token is thrown away, and this sampler would be compiled at first use.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # The warm-up compiles a kernel for every size of batch, for minutes. A job meets few of them.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
 
 _ON_A_CPU = {

@@ -4,12 +4,23 @@ from typing import Any
 
 from vllm import LLM
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
 
 from quantcal_worker.engine.arguments import Arguments
 
 
+def inspect_models_in_process() -> None:
+    """Spares a new machine a second import of vLLM, which would be most of a small model's start.
+
+    vLLM inspects a model's class in another process, only to keep CUDA out of one that may fork.
+    Ours spawn.
+    """
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
 def start(arguments: Arguments) -> LLM:
     cleanup_dist_env_and_memory()  # An earlier engine may have failed to start.
+    inspect_models_in_process()
     return LLM(**arguments)
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Callable, Iterator
 from functools import wraps
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from quantcal_worker.model.weight_files import weight_paths
 from quantcal_worker.model.weights import read_tensor
 from quantcal_worker.quantization.dequantize import dequantize
 from quantcal_worker.quantization.plan import QuantizationPlan
+from quantcal_worker.storage.download import wait_for
 from quantcal_worker.storage.safetensors import read_headers
 
 
@@ -39,12 +41,26 @@ class _SafetensorsLoader(DefaultModelLoader):
         reader = load_config.load_format.removeprefix(FORMAT_PREFIX)
         plain.load_format = READERS.get(reader, "safetensors")
         super().__init__(plain)
+        self._files: list[Path] = []
+        """The files that vLLM's iterator reads next."""
+
+    def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """Loads the files that have arrived while the others are still being fetched."""
+        folder = Path(source.model_or_path, source.subfolder or "")
+        left = weight_paths(folder)
+        while left:
+            # vLLM's other readers are collective, so every rank must give them the same files.
+            for path in left[:1] if self.load_config.load_format == "safetensors" else left:
+                wait_for(folder, path)
+            self._files = list(takewhile(Path.exists, left))
+            del left[: len(self._files)]
+            yield from super()._get_weights_iterator(source)
 
     def _prepare_weights(
         self, model_name_or_path: str, subfolder: str | None, *rest: Any, **named: Any
     ) -> tuple[str, list[str], bool, str]:
         folder = Path(model_name_or_path, subfolder or "")
-        return str(folder), list(map(str, weight_paths(folder))), True, INDEX
+        return str(folder), list(map(str, self._files)), True, INDEX
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         folder = Path(model_config.model)
@@ -63,7 +79,8 @@ class _UnstackingLoader(_SafetensorsLoader):
         folder = Path(source.model_or_path)
         # vLLM gives a draft's config another model type.
         family = ModelConfig.read(folder).family
-        files = {str(path): np.memmap(path, mode="c") for path in weight_paths(folder)}
+        paths = [wait_for(folder, path) for path in weight_paths(folder)]
+        files = {str(path): np.memmap(path, mode="c") for path in paths}
 
         def read(file: str, start: int, end: int) -> memoryview:
             return files[file][start:end].data

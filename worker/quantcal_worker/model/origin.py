@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Storage
-from quantcal_worker.common.digests import digest_of_bytes
+from quantcal_worker.common.digests import digest, digest_of_bytes
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.storage import File, Folder
 from quantcal_worker.storage.backend import ReadRange, parallel_map
@@ -69,9 +69,7 @@ class FolderOrigin:
         if self.folder.path:
             return self.folder.path
         # A full cache may be mounted read-only, so nothing is locked unless a file is missing.
-        if missing := [name for name in names if not (self._copy / name).exists()]:
-            with self._lock():
-                parallel_map(self._download, missing)
+        parallel_map(self._download, [name for name in names if not (self._copy / name).exists()])
         return self._copy
 
     def sha256(self, name: str) -> str:
@@ -80,10 +78,10 @@ class FolderOrigin:
     def _nearest(self, name: str) -> Folder:
         return self._cached if (self._copy / name).exists() else self.folder
 
-    def _lock(self) -> AbstractContextManager[object]:
+    def _lock(self, name: str) -> AbstractContextManager[object]:
         try:
-            self._copy.mkdir(parents=True, exist_ok=True)
-            return FileLock(f"{self._copy}.lock").acquire()
+            (locks := Path(f"{self._copy}.locks")).mkdir(parents=True, exist_ok=True)
+            return FileLock(locks / digest(name)).acquire()
         except OSError as error:
             raise StageError(
                 Cause.STORAGE_FAULT if error.errno == errno.ENOSPC else Cause.STORAGE_DENIED,
@@ -92,5 +90,6 @@ class FolderOrigin:
             ) from error
 
     def _download(self, name: str) -> None:
-        if not (self._copy / name).exists():
-            self._cached.write_stream(name, self.folder.stream(name))
+        with self._lock(name):
+            if not (self._copy / name).exists():
+                self._cached.write_stream(name, self.folder.stream(name))

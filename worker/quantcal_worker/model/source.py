@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model, Storage
 from quantcal_worker.common.errors import StageError, and_more
+from quantcal_worker.model.arriving import ArrivingModel, arriving_model
 from quantcal_worker.model.checks.completeness import why_incomplete
 from quantcal_worker.model.checks.config_types import wrong_types
 from quantcal_worker.model.checks.model_kind import why_not_generative
@@ -171,6 +173,14 @@ class SourceModel:
         if weights:
             names += [*self.weight_files, *filter(None, [self.index_file])]
         return self.origin.fetch(names)
+
+    def arriving(self, *, weights: bool) -> AbstractContextManager[ArrivingModel]:
+        """Does what `fetch` does, but the weights arrive while the `with` block runs."""
+        folder = self.fetch(weights=False)
+        if not weights or self._path:
+            return nullcontext(ArrivingModel(folder, first=[]))
+        self.origin.fetch([self.index_file] if self.index_file else [])
+        return arriving_model(folder, self.weight_files, lambda name: self.origin.fetch([name]))
 
     def read(self, name: str) -> bytes:
         return bytes(self.origin.read(name, 0, self.origin.files[name].size))

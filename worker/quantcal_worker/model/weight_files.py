@@ -71,8 +71,19 @@ def choose_weight_files(
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    """Returns the weight files of a model that is on this machine and has passed `prepare`."""
+    """Returns the weight files of a model that is on this machine and has passed `prepare`.
 
+    Those that an index lists may still be on their way.
+    """
+    return [folder / name for name in _weight_files_in(folder).names]
+
+
+def indexed_tensors(folder: Path) -> Mapping[str, str]:
+    """Returns each tensor's file by the index of such a model, or nothing if it has no index."""
+    return _weight_files_in(folder).weight_map
+
+
+def _weight_files_in(folder: Path) -> WeightFiles:
     def read_json(name: str) -> dict[str, Any]:
         return dict(json.loads((folder / name).read_bytes()))
 
@@ -80,7 +91,7 @@ def weight_paths(folder: Path) -> list[Path]:
     names = {path.name for path in folder.iterdir() if path.is_file()}
     if named := config.document.get(WEIGHTS_KEY):
         names.add(named)  # It may be in a subfolder.
-    return [folder / name for name in choose_weight_files(names, config, read_json).names]
+    return choose_weight_files(names, config, read_json)
 
 
 def top_level_safetensors(names: Collection[str]) -> list[str]:

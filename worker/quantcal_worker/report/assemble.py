@@ -21,7 +21,7 @@ from quantcal_worker.verification.evaluations.serving_speed import ServingSpeed
 from quantcal_worker.verification.ignore_advice import IgnoreAdvice
 from quantcal_worker.verification.result import VerificationResult
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.usage import UsageRecord
+from quantcal_worker.workspace.usage import UsageRecord, idle_gpu_seconds
 
 
 def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
@@ -142,6 +142,7 @@ def _by_stage(records: Sequence[UsageRecord]) -> list[StageUsage]:
             stage=stage,
             seconds=sum(usage.seconds for usage in own),
             gpu_seconds=sum(usage.seconds * usage.gpus for usage in own),
+            idle_gpu_seconds=idle_gpu_seconds(own),
         )
         for stage in Stage
         if (own := [usage for usage in records if usage.stage is stage])

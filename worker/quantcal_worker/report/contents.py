@@ -17,6 +17,8 @@ class StageUsage(ApiModel):
     seconds: float
     """The sum over all of the stage's attempts and pods."""
     gpu_seconds: float
+    idle_gpu_seconds: float | None = None
+    """The part of those in which a GPU ran no row and rounded no weight, if that is known."""
 
 
 class Checkpoint(ApiModel):

@@ -31,10 +31,11 @@ def calibrate(
     if not ray_address:
         check_gpus_here(device, spec.parallelism)
     dp, tp = spec.parallelism.data_parallel, spec.parallelism.tensor_parallel
+    gpus = dp * tp if device == "cuda" else 0
     progress.say(f"Starting vLLM on {device}, DP={dp} x TP={tp}")
     with (
-        job.work.usage.metered(Stage.CALIBRATE, gpus=dp * tp if device == "cuda" else 0),
         track_progress(job.plan, units, progress_port) as meter,
+        job.work.usage.metered(Stage.CALIBRATE, gpus, busy_seconds=lambda: meter.busy_seconds / dp),
     ):
         if ray_address or dp > 1:
             run_on_ray(Rank, job, units, meter, ray_address, wait_for_nodes)

@@ -99,7 +99,10 @@ def _write(job: JobContext, model: ModelFolder, own_shards: Sequence[Shard]) -> 
     with (
         open_compute_device(allow_gpu=job.spec.engine.device != "cpu") as compute,
         job.work.usage.metered(
-            Stage.QUANTIZE, 1 if compute.device.type == "cuda" else 0, job.plan.recipe
+            Stage.QUANTIZE,
+            1 if compute.device.type == "cuda" else 0,
+            job.plan.recipe,
+            lambda: compute.busy_seconds,
         ),
     ):
         label, todo = f"Quantizing files on {compute.device}", _unwritten(model, own_shards)

@@ -1,7 +1,10 @@
 """Measures the checkpoint against its source, writes the report, and publishes it if it passes."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_api.stages import Stage
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.report.assemble import assemble_verified
@@ -37,8 +40,13 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
         raise StageError(
             Cause.STAGE_OUT_OF_ORDER, f"{model.folder.uri} is incomplete: run `quantcal quantize`"
         )
-    _restore_rows(job, model)
-    with Launcher(ray_address, wait_for_nodes) as launcher:
+    starts_engines = needs_engines(job, model)
+    if starts_engines:
+        _restore_rows(job)
+    with (
+        _metered(job) if starts_engines else nullcontext(),
+        Launcher(ray_address, wait_for_nodes) as launcher,
+    ):
         result = verify_checkpoint(job, model, launcher)
     model.output_dir.update_lock(model.run_id, damaged=result.damaged)
     report = assemble_verified(job, model, result, suggest_ignore(job, result))
@@ -52,9 +60,16 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
     raise kind(result.failures[0].cause, "; ".join(each.message for each in result.failures))
 
 
-def _restore_rows(job: JobContext, model: ModelFolder) -> None:
+def _metered(job: JobContext) -> AbstractContextManager[None]:
+    assert job.plan.verification
+    on_gpus = job.plan.verification.baseline.device == "cuda"
+    gpus = job.spec.verification_parallelism.tensor_parallel if on_gpus else 0
+    return job.work.usage.metered(Stage.VERIFY, gpus, job.plan.recipe)
+
+
+def _restore_rows(job: JobContext) -> None:
     """A job that has succeeded keeps no held-out rows, so measuring again needs them anew."""
-    if ResultCache.open(job).rows() or not needs_engines(job, model):
+    if ResultCache.open(job).rows():
         return
     if prepare_again(job).plan.verification != job.plan.verification:
         raise StageError(Cause.INVALID_DATASET, "the held-out rows are not those that were planned")

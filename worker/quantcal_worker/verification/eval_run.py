@@ -1,6 +1,7 @@
 """Describes one start of one model in vLLM, as plain data that can be sent to a Ray actor."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, Literal
@@ -10,6 +11,7 @@ from quantcal_worker.engine import arguments
 from quantcal_worker.engine.arguments import Arguments, EngineConfig
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
 from quantcal_worker.engine.devices import require_driver
+from quantcal_worker.model.arriving import ArrivingModel
 from quantcal_worker.model.config import CONFIG
 from quantcal_worker.plan.types import Baseline, VerificationPlan
 from quantcal_worker.quantization.layout import Layout
@@ -75,15 +77,11 @@ class EvalRun:
             require_driver()
             check_toolkit(self.job.layout.source.config)
 
-    def check_and_fetch(self) -> Path:
-        """Prepares one of the nodes of a replica that spans several."""
+    def fetch(self) -> AbstractContextManager[ArrivingModel]:
+        """Begins to fetch the model onto this node, after checking that the node can run it."""
         self.check_node()
-        return self.fetch()
-
-    def fetch(self) -> Path:
-        """Returns the model as a folder on this machine."""
         if self.subject == "source":
-            return self.job.open_source().fetch(weights=True)
+            return self.job.open_source().arriving(weights=True)
         layout = self.job.layout
         documents: dict[str, Any] = {CONFIG: layout.config}
         if self.emulated:
@@ -92,11 +90,11 @@ class EvalRun:
         folder = ModelFolder.open(self.job).folder
         return copy_checkpoint(folder, self.copy_key, self.hashes, documents)
 
-    def engine_arguments(self, *, spans_bundles: bool) -> Arguments:
+    def engine_arguments(self, folder: Path, *, spans_bundles: bool) -> Arguments:
         baseline = self.planned.baseline
         config = EngineConfig(
             self.job.spec,
-            self.fetch(),
+            folder,
             baseline.device,
             checkpoint_dtype(baseline, self.job.layout) if self.is_quantized else baseline.dtype,
             self.tensor_parallel,

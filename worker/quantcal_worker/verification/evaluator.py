@@ -1,15 +1,17 @@
 """Runs the evaluations of one engine, in this process or in a Ray actor, and stores the results."""
 
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Cause
+from quantcal_api.stages import Stage
 from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.engine import environment, gpu_capability
 from quantcal_worker.engine.failures import NoKernelError
+from quantcal_worker.model.arriving import ArrivingModel
 from quantcal_worker.quantization.fake_quant import fake_quant_rules
 from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluations import evaluations_of
@@ -38,22 +40,30 @@ class Evaluator:
 
     def start_in(self, group: Any) -> None:
         """Does all the work of a Ray actor in one call, since loading the model is most of it."""
-        from quantcal_worker.distributed.nodes import fetch_on_each_node
+        from quantcal_worker.distributed.nodes import arriving_on_each_node
 
-        fetch_on_each_node(group, self.run.check_and_fetch)
-        self.measure(spans_bundles=group.bundle_count > 1)
+        fetching = arriving_on_each_node(group, self.run.fetch)
+        self._measure(fetching, spans_bundles=group.bundle_count > 1)
 
-    def measure(self, *, spans_bundles: bool = False) -> None:
+    def measure(self) -> None:
+        self._measure(self.run.fetch(), spans_bundles=False)
+
+    def _measure(
+        self, fetching: AbstractContextManager[ArrivingModel], *, spans_bundles: bool
+    ) -> None:
         run = self.run
-        with closing(self._start_engine(spans_bundles)) as engine:
-            if run.subject == "checkpoint":
-                run.cache.write(measurement_key(run), self._measure_checkpoint(engine))
-            else:
-                _measure_source(engine, missing_units(run))
+        with ExitStack() as stack:
+            with fetching as model:
+                engine = stack.enter_context(closing(self._start_engine(model, spans_bundles)))
+            gpus = run.tensor_parallel if run.planned.baseline.device == "cuda" else 0
+            with run.job.work.usage.busy(Stage.VERIFY, gpus, run.job.plan.recipe):
+                if run.subject == "checkpoint":
+                    run.cache.write(measurement_key(run), self._measure_checkpoint(engine))
+                else:
+                    _measure_source(engine, missing_units(run))
 
-    def _start_engine(self, spans_bundles: bool) -> "EvalEngine":
+    def _start_engine(self, model: ArrivingModel, spans_bundles: bool) -> "EvalEngine":
         run, job = self.run, self.run.job
-        run.check_node()
         environment.configure(run.planned.baseline.device)
         from quantcal_worker.engine.eval_engine import EvalEngine, compute_capability
 
@@ -63,7 +73,8 @@ class Evaluator:
             reason := gpu_capability.why_unfit(job.spec, job.plan, capability)
         ):
             raise NoKernelError(Cause.INVALID_MODEL, reason)
-        return EvalEngine.start(run.engine_arguments(spans_bundles=spans_bundles))
+        folder = model.wait_until_loadable()
+        return EvalEngine.start(run.engine_arguments(folder, spans_bundles=spans_bundles))
 
     def _measure_checkpoint(self, engine: "EvalEngine") -> Measurement:
         run, notes = self.run, []

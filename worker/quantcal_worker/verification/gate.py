@@ -38,9 +38,9 @@ def verify_checkpoint(
     written = {name: job.plan.source_files[name].sha256 for name in copied if name in names}
     written |= {name: lock.hashes[name] for name in names if name in lock.hashes}
     run = _first_run(job, written | config, digest(model.folder.uri, before)[:32])
-    is_remote = not model.folder.path
-    if is_remote and len(written) == len(names) and needs_engines(job, model):
-        result = _verify_while_downloading(run, model, launcher)
+    _, pending = gather_results(run)
+    if pending and len(written) == len(names):
+        result = _verify_while_hashing(run, model, launcher)
         if result and before == _stamps(model):
             return result
     found = file_hashes(model.folder, names)
@@ -51,10 +51,10 @@ def verify_checkpoint(
     return result
 
 
-def _verify_while_downloading(
+def _verify_while_hashing(
     run: EvalRun, model: ModelFolder, launcher: Launcher
 ) -> VerificationResult | None:
-    """Hashes each file as the engine's machine fetches it, so that it is read only once.
+    """Hashes each file on the engine's machine while the engine starts, so that no GPU waits.
 
     Returns None if a file is damaged or the audit fails. Hashing them all then tells why.
     """

@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from quantcal_api.outcome import Cause
-from quantcal_api.stages import Stage
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.distributed.cluster import joined_cluster
@@ -37,17 +36,15 @@ class Launcher(ExitStack):
         progress.say(
             f"{run.mode.label} the {run.subject} in vLLM on {device}, TP={run.tensor_parallel}"
         )
-        gpus = replica.tensor_parallel if device == "cuda" else 0
-        with job.work.usage.metered(Stage.VERIFY, gpus, job.plan.recipe):
-            if not self._address:
-                Evaluator(run).measure()
-                return
-            try:
-                _measure_on_ray(run, self._wait_for_nodes)
-            except StageError as error:
-                error.progressed = self._progressed
-                raise
-            self._progressed = True  # Each run stores its results, so a retry skips it.
+        if not self._address:
+            Evaluator(run).measure()
+            return
+        try:
+            _measure_on_ray(run, self._wait_for_nodes)
+        except StageError as error:
+            error.progressed = self._progressed
+            raise
+        self._progressed = True  # Each run stores its results, so a retry skips it.
 
     def _remove_copies(self, key: str) -> None:
         if self._address:

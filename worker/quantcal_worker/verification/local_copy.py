@@ -1,13 +1,15 @@
 """Lays an unpublished checkpoint out as a folder on this machine that vLLM can load."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, suppress
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint.model_folder import as_json
+from quantcal_worker.model.arriving import ArrivingModel, arriving_model
 from quantcal_worker.model.config import CONFIG
+from quantcal_worker.model.weight_files import top_level_safetensors
 from quantcal_worker.quantization.formats.base import Document
 from quantcal_worker.storage import Folder, atomic_files
 from quantcal_worker.storage.backend import parallel_map
@@ -17,10 +19,10 @@ from quantcal_worker.workspace.damage import DamagedWorkError
 
 def copy_checkpoint(
     folder: Folder, key: str, hashes: Mapping[str, str], documents: dict[str, Document]
-) -> Path:
-    """Returns a path that is the same on every node, and that also holds `documents`.
+) -> AbstractContextManager[ArrivingModel]:
+    """The copy has the same path on every node, and also holds `documents`.
 
-    Files on a disk are linked. Others are fetched once, and checked against their `hashes`.
+    A file appears in it only once it has been checked against its hash. One on a disk is linked.
     """
     local = checkpoint_copy(key)
 
@@ -33,15 +35,18 @@ def copy_checkpoint(
             raise DamagedWorkError(Cause.STORAGE_FAULT, f"{folder.uri}/{name} arrived damaged")
 
     def link_or_fetch(name: str) -> None:
-        target = local / name
-        if folder.path:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileExistsError):  # Nodes may share this disk.
-                target.symlink_to(folder.path / name)
-        elif not target.exists():
+        if (target := local / name).exists():
+            return
+        if not folder.path:
             atomic_files.write(target, checked(name))
+            return
+        deque(checked(name), maxlen=0)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # Nodes may share this disk.
+            target.symlink_to(folder.path / name)
 
-    parallel_map(link_or_fetch, hashes.keys() - {CONFIG})
+    weights = set(top_level_safetensors(hashes))
+    parallel_map(link_or_fetch, hashes.keys() - weights - {CONFIG})
     for name, document in documents.items():
         atomic_files.write(local / name, [memoryview(as_json(document))])
-    return local
+    return arriving_model(local, weights, link_or_fetch)

@@ -11,7 +11,7 @@ from tests.cluster.product import Job, document, explained, operator_pods
 
 def run_with_kills(cluster, spec_in, inputs, site, folder, *, stub):
     """Returns the job's last status, its progress in the outage, and the files of both runs."""
-    variables = {"TEST_STUB": "1"} if stub else {"VLLM_CACHE_ROOT": "/mnt/claims/site/vllm"}
+    variables = {"TEST_STUB": "1"} if stub else {}
     with cluster.private_s3() as s3, cluster.namespace() as namespace:
         bucket, gate = s3.make_bucket(), Gate(site, namespace)
         s3.upload(inputs, bucket)

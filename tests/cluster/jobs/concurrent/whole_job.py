@@ -4,10 +4,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from tests.cluster.jobs.inputs import FP8, ON_CPU, pods_with
+from tests.cluster.jobs.inputs import FP8, ON_CPU, PODS
 from tests.cluster.product import Job, explained, job_chart
 from tests.cluster.testbed.admission import sidecar
-from tests.support.installing import CACHE
 
 ROWS = 12
 
@@ -22,9 +21,6 @@ _ONE_AT_A_TIME = {"nodeSelector": {_NODE: "node1"}, "affinity": {"podAntiAffinit
 
 def run_whole_job(cluster, namespace, complete_spec, bucket, folder):
     """Returns the finished job, its outputs, and what was seen while it ran."""
-    # Without what it has cached on an earlier run, vLLM imports itself twice.
-    cluster.claim("vllm", namespace, CACHE / "vllm-cache")
-    pods = pods_with("vllm", VLLM_CACHE_ROOT="/mnt/claims/vllm")
     job = Job(cluster, namespace, "3.tiny")
     spec = complete_spec(
         job.name,
@@ -34,7 +30,7 @@ def run_whole_job(cluster, namespace, complete_spec, bucket, folder):
         calibration={"kvCache": {"search": {}}},
         quantization=FP8 | {"parallelism": 2},
         verification={"dataset": {"uri": f"{bucket}/held-out.jsonl", "samples": 4}},
-        pods=pods | {"labels": sidecar("first"), "quantize": _ONE_AT_A_TIME},
+        pods=PODS | {"labels": sidecar("first"), "quantize": _ONE_AT_A_TIME},
     )
     chart = job_chart(folder / "chart", job.name, spec)
     install = ["upgrade", "--install", "tiny", chart, "-n", namespace, "--wait", "--timeout=15m"]

@@ -70,7 +70,7 @@ def on_a_node(spec):
         "rank": Rank(job).start,
         "rank's peer": lambda: fetch_model(job),
         "evaluator": Evaluator(task).measure,
-        "evaluator's peer": task.check_and_fetch,
+        "evaluator's peer": task.fetch,
     }
 
 

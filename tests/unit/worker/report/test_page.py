@@ -27,7 +27,7 @@ def test_a_pass_shows_each_figure_against_its_limit():
     assert "0.0123 nats Within the limit of 0.05" in text
     assert "10.10 +1.00% from 10.00 Within the limit of +2%" in text
     assert "1.0 GiB 55% of the source" in text
-    assert "Total 24,960 1,515" in text
+    assert "Total 24,960 11,520 1,515" in text
     assert "TP 8 it would cut a group of 128 in two" in text
     assert "only once it is published" not in text
 

@@ -6,8 +6,10 @@ import os
 
 import pytest
 
+from quantcal_worker.stages.quantize import quantize
 from tests.support.injected import LOOSE
 from tests.support.jobs import report_in, without_lock
+from tests.support.stored import prepare_and_merge
 from tests.support.written import PLAIN
 
 SHARD, TEMPLATE = "model-00001-of-00001.safetensors", "chat_template.jinja"
@@ -68,3 +70,19 @@ def test_a_file_that_a_loader_would_read_beside_ours_fails(path, folder, quantca
         result = quantcal("verify", path)
         assert (result.exit_code, f"holds {name}" in result.stderr) == (3, True), name
         (folder / name).unlink()
+
+
+@pytest.mark.parametrize("name", [SHARD, TEMPLATE])
+def test_damage_that_is_found_as_the_engine_starts_leaves_no_measurement(
+    job, quantcal, engines, model, tmp_path, name
+):
+    (model / TEMPLATE).write_text("{{ messages }}")
+    path = job(quantization={"scheme": "fp8-dynamic"} | PLAIN, verification=LOOSE)
+    quantize(prepare_and_merge(path))
+    file = tmp_path / "out/model" / name
+    sound = file.read_bytes()
+    file.write_bytes(sound[:-4] + bytes(4))
+    result = quantcal("verify", path)
+    assert (result.exit_code, f"does not hold {name}" in result.stderr) == (3, True)
+    assert not list(tmp_path.glob("out/work/*/verification/*/*-*.json"))
+    assert (quantcal("run", path).exit_code, file.read_bytes()) == (0, sound)

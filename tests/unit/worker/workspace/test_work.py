@@ -2,12 +2,15 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from quantcal_api.stages import Stage
 from quantcal_worker.verification.evaluator import Evaluator
 from quantcal_worker.verification.launcher import Launcher
+from quantcal_worker.workspace import usage as usage_module
+from quantcal_worker.workspace.usage import UsageRecord, idle_gpu_seconds
 from quantcal_worker.workspace.workspace import Workspace
 from tests.support.injected import LOOSE
 from tests.support.jobs import load_spec, report_in, without_lock
@@ -169,6 +172,18 @@ def test_the_time_of_a_stage_that_fails_is_recorded(job):
     with pytest.raises(ZeroDivisionError), usage.metered(Stage.CALIBRATE, 8):
         _ = 1 / 0
     assert [usage.gpus for usage in usage.records(None)] == [8]
+
+
+def test_idle_gpu_seconds_are_those_held_less_those_at_work(job, monkeypatch):
+    usage, clock = Workspace(load_spec(job())).work("f").usage, SimpleNamespace(now=0)
+    monkeypatch.setattr(usage_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    with usage.metered(Stage.VERIFY, 8, "recipe"):
+        clock.now += 100
+        with usage.busy(Stage.VERIFY, 4, "recipe"):
+            clock.now += 20
+    assert idle_gpu_seconds(usage.records("recipe")) == 8 * 100 + 4 * 20
+    released = UsageRecord(stage=Stage.VERIFY, gpus=8, seconds=5)
+    assert idle_gpu_seconds([*usage.records("recipe"), released]) is None
 
 
 def test_a_job_that_ran_with_a_ray_address_is_found_by_every_stage(

@@ -15,13 +15,13 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.utils import initialize_model
-from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from quantcal_worker.common.redact import one_line
 from quantcal_worker.engine.arguments import TRACKING_FORMAT, Arguments
 from quantcal_worker.engine.cpu.worker import TorchCpuWorker
+from quantcal_worker.engine.lifecycle import inspect_models_in_process
 from quantcal_worker.engine.loader import TrackingLoader
 from quantcal_worker.engine.modules import modules_by_key
 from quantcal_worker.engine.trial import Trial
@@ -84,8 +84,7 @@ class _MetaLoader(TrackingLoader):
 
 
 def try_loading(arguments: Arguments, tensors: dict[str, TensorMeta] | None) -> Trial:
-    # vLLM would import itself again in another process, only to keep CUDA out of this one.
-    registry._run_in_subprocess = lambda inspect: inspect()
+    inspect_models_in_process()
     try:
         config = EngineArgs(**arguments).create_engine_config()
     except Exception as error:  # A model's own code may raise anything.
