@@ -10,22 +10,20 @@ stage are shown beside those.
 
 import argparse
 import json
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks import peers
 from benchmarks.divergence import Subject, log_probabilities, mean_kl, perplexity
 from benchmarks.workloads import DEVICE
 from quantcal_worker.engine import environment
-from tests.support.checkout import UV
 from tests.support.commands import run
 from tests.support.decoding import decode
 from tests.support.jobs import report_in, run_here, write_spec
 from tests.support.rows import write_rows
 
 TARGETS = {"fp8-static": 0.0258, "int8-dynamic": 0.012, "int8-static": 0.05, "w4a16": 0.135}
-PEER = "llmcompressor==0.15.0"
 
 
 def run_job(folder, name, subject, **sections):
@@ -80,10 +78,9 @@ def peer_arguments(subject, schemes, results):
     return [*subject.arguments, f"--results={results}", "--schemes", *schemes]
 
 
-def peer(folder, subject, schemes):
-    overlay = [UV, "run", "--no-project", f"--python={sys.executable}", f"--with={PEER}"]
+def peer(python, folder, subject, schemes):
     arguments = peer_arguments(subject, schemes, folder / "peer.json")
-    run([*overlay, "python", "-m", "benchmarks.llm_compressor_peer", *arguments], timeout=None)
+    run([*python, "-m", "benchmarks.llm_compressor_peer", *arguments], timeout=None)
     return json.loads((folder / "peer.json").read_text())
 
 
@@ -91,12 +88,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     Subject.add_arguments(parser)
     parser.add_argument("--schemes", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--no-peer", action="store_true", help="leave out llm-compressor")
+    peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as beside:
         task = Path(folder), Subject.of(options), options.schemes
-        theirs = None if options.no_peer else beside.submit(peer, *task)
+        theirs = None if options.no_peer else beside.submit(peer, peers.python(options), *task)
         for line in ours(*task):
             print(line, flush=True)
         for scheme, kl in theirs.result().items() if theirs else ():

@@ -7,13 +7,13 @@ import re
 import pytest
 
 import benchmarks
-from benchmarks import accuracy, calibration, dataset, dispatch, gate, merger, quantizer, whole_job
+from benchmarks import accuracy, calibration, dataset, dispatch, gate, merger, quantizer
 from benchmarks.divergence import HELD_OUT, Subject
 from tests.support.checkout import ROOT
 from tests.support.models import write_tiny_model
 from tests.unit.worker.dataset.tiny import write_tokenizer
 
-SHARED = {"divergence", "workloads", "angelslim_peer"}
+SHARED = {"divergence", "workloads", "angelslim_peer", "peers"}
 """These modules have no command. The benchmarks that import them run them."""
 NUMBER = r"(\d[\d,]*\.?\d*)"
 
@@ -44,7 +44,7 @@ def subject(tmp_path_factory):
 
 
 def test_every_benchmark_has_a_test():
-    files = [__file__, ROOT / "tests/cluster/jobs/test_operator.py"]
+    files = [__file__, "tests/slow/test_benchmarks.py", "tests/cluster/jobs/test_operator.py"]
     source = "".join((ROOT / file).read_text() for file in files)
     tested = set(re.findall(r"^def test_the_(\w+)_benchmark_", source, re.MULTILINE))
     assert {module.name for module in pkgutil.iter_modules(benchmarks.__path__)} == tested | SHARED
@@ -61,15 +61,6 @@ def test_the_calibration_benchmark_times_every_variant_and_the_peer(printed_by):
     for median, fastest, slowest, ratio in lines:
         assert 0 < fastest <= median <= slowest
         assert ratio == pytest.approx(median / plain, rel=0.2)
-
-
-def test_the_whole_job_benchmark_times_each_stage_and_both_models(printed_by):
-    found = json.loads(printed_by(whole_job, "--tiny --layers 1"))
-    assert (found["passed"], found["served"]) == (True, True)
-    assert 0 < found["kl"] < 0.01
-    assert all(stage in str(found["stages"]) for stage in ("calibrate", "quantize", "verify"))
-    for model in ("source", "checkpoint"):
-        assert found["serving"][model]["outputTokensPerSecond"] > 0
 
 
 def test_the_accuracy_benchmark_agrees_with_verify(printed_by, subject):

@@ -1,5 +1,6 @@
 """Makes and saves datasets of token ids."""
 
+import json
 import random
 
 from tests.support.families import VOCABULARY
@@ -17,3 +18,7 @@ def write_rows(path, rows):
 
 def write_token_rows(path, lengths, seed=0):
     return write_rows(path, token_rows(lengths, seed))
+
+
+def read_rows(path):
+    return [json.loads(line)["input_ids"] for line in path.read_text().splitlines()]

@@ -1,0 +1,28 @@
+"""Runs llm-compressor, which needs an older transformers than ours, in a process of its own."""
+
+import os
+import sys
+
+from tests.support.checkout import UV
+from tests.support.commands import run
+
+LLM_COMPRESSOR = "llmcompressor==0.15.0"
+
+
+def add_arguments(parser):
+    parser.add_argument("--no-peer", action="store_true", help="leave out llm-compressor")
+    parser.add_argument(
+        "--peer-site",
+        help="a folder with llm-compressor installed. By default uv installs it",
+    )
+
+
+def python(options):
+    """Returns the command that starts Python with the peer, having installed that if it must."""
+    if options.peer_site:
+        path = filter(None, [options.peer_site, os.environ.get("PYTHONPATH")])
+        return ["env", f"PYTHONPATH={os.pathsep.join(path)}", sys.executable]
+    overlay = [UV, "run", "--no-project", f"--python={sys.executable}", f"--with={LLM_COMPRESSOR}"]
+    # An import compiles the peer's modules, which no timed run should have to.
+    run([*overlay, "python", "-c", "import llmcompressor"], timeout=None)
+    return [*overlay, "python"]
