@@ -23,11 +23,11 @@ class TestInterpretedTriton(KernelCases):
 def test_a_blocks_output_is_added_up_only_if_the_ranks_hold_parts(
     monkeypatch, other_rank, whole, share
 ):
-    from quantcal_worker.engine.probes import sensitivity
+    from quantcal_worker.engine.probes import block_errors
 
     def gather(own, dim):
         return torch.cat([own, own * other_rank], dim)
 
-    monkeypatch.setattr(sensitivity, "tensor_model_parallel_all_gather", gather)
-    found, handed_on = sensitivity._over_all_ranks(torch.ones(2, 3))
+    monkeypatch.setattr(block_errors, "tensor_model_parallel_all_gather", gather)
+    found, handed_on = block_errors._over_all_ranks(torch.ones(2, 3))
     assert (found.tolist(), handed_on) == ([[whole] * 3] * 2, share)

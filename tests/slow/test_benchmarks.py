@@ -1,4 +1,4 @@
-"""Runs, at a tiny size, the benchmarks that time whole processes."""
+"""Runs, at a tiny size, the benchmarks that time whole processes or run many jobs."""
 
 import json
 import os
@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import fetching, floor, llm_compressor_job, whole_job
+from benchmarks import fetching, floor, llm_compressor_job, stride, whole_job
 from benchmarks.workloads import TINY_LLAMA, write_llama
-from tests.engine.test_benchmarks import figures, printed_by  # noqa: F401 - One is a fixture.
+from tests.engine.test_benchmarks import figures, printed_by, subject  # noqa: F401 - Fixtures.
 from tests.support.rows import write_token_rows
 
 
@@ -29,6 +29,13 @@ def test_the_fetching_benchmark_is_held_to_the_lines_rate(printed_by):  # noqa: 
     stages = figures(r"Its # MiB take # s on the line, and the stage # s", printed)
     assert len(stages) == 2
     assert all(size > 0.5 and taken > download for size, download, taken in stages)
+
+
+def test_the_stride_benchmark_skips_tokens_only_by_default(printed_by, subject, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(stride.units, "_ENOUGH_MOMENT_TOKENS", 16)
+    printed = printed_by(stride, *subject.arguments, "--schemes int8-dynamic")
+    (default,), (every,) = figures(r"int8-dynamic: KL #", printed)
+    assert 0 < every != default
 
 
 @pytest.fixture

@@ -1,7 +1,12 @@
-"""Runs verification with a replica that spans Ray nodes."""
+"""Runs verification on Ray nodes."""
 
+import pytest
+
+from quantcal_worker.stages.prepare import prepare
+from quantcal_worker.stages.quantize import quantize
 from tests.engine.comparing import assert_same_figures
-from tests.support.jobs import report_in, run_here, run_on_ray, write_job
+from tests.support.commands import CommandError
+from tests.support.jobs import load_spec, report_in, run_here, run_on_ray, write_job
 from tests.support.rows import write_token_rows
 
 
@@ -24,3 +29,25 @@ def test_a_checkpoint_is_verified_across_two_ray_nodes(tmp_path, output, model, 
     assert not list(tmp_path.glob("cache/checkpoints/*"))
     assert (split["passed"], split["method"]["tensorParallel"]) == (True, 2)
     assert_same_figures(split, report_in(run_here(job(1))))
+
+
+def test_a_checkpoint_that_arrives_damaged_on_ray_is_written_again(tmp_path, output, model, rows):
+    path = write_job(
+        tmp_path,
+        model("qwen3"),
+        rows,
+        calibration={"from": str(output("qwen3", "per-head") / "calibration")},
+        quantization={"scheme": "fp8-static"},
+        verification={},
+    )
+    spec = load_spec(path)
+    prepare(spec)
+    quantize(spec)
+    (shard,) = tmp_path.glob("out/model/*.safetensors")
+    sound = shard.read_bytes()
+    shard.write_bytes(sound[:-4] + bytes(4))
+
+    with pytest.raises(CommandError, match=f"does not hold {shard.name} as it was written"):
+        run_on_ray(path, "--num-cpus=1")
+    quantize(spec)
+    assert shard.read_bytes() == sound

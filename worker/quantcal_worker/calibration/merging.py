@@ -6,6 +6,7 @@ from functools import reduce
 
 from quantcal_api.outcome import Cause, ExitCode
 from quantcal_worker.common import progress
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.digests import digest_of_bytes
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.statistics import codec, file_names
@@ -14,7 +15,6 @@ from quantcal_worker.statistics.manifest import build_manifest
 from quantcal_worker.statistics.observation import Statistics, merge
 from quantcal_worker.statistics.ranges import checked_manifest
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def merge_partials(job: JobContext) -> Statistics:

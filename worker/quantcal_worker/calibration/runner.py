@@ -1,4 +1,4 @@
-"""Runs a calibration's units: on one rank in this process, or on a pool of Ray actors."""
+"""Runs units on one rank in this process or on Ray actors, and shows their progress."""
 
 import time
 from collections.abc import Iterator

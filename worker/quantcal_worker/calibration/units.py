@@ -1,4 +1,4 @@
-"""Defines the two kinds of unit that a rank runs: the plan's own, and verification's."""
+"""Lets a rank run verification's measurements of the source as it runs the plan's own units."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class EvalUnit(Protocol):
-    """A measurement of the source for verification, which is made with the hooks off."""
+    """A measurement of the source for verification, which is made with the hooks off.
+
+    `verification.source_units` implements it.
+    """
 
     @property
     def index(self) -> int: ...

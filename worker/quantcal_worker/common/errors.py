@@ -1,4 +1,4 @@
-"""Defines the one exception that stages raise on purpose."""
+"""Defines `StageError`, the base of every exception that stages raise on purpose."""
 
 from collections.abc import Sequence
 

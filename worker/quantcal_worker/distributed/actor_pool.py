@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from quantcal_api.locations import REPLICA_LABEL
 from quantcal_api.outcome import Cause, ExitCode
 from quantcal_api.spec import Parallelism
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.redact import one_line
 from quantcal_worker.distributed.events import RankEvent, RankFailure, UnitProgress
@@ -285,6 +286,8 @@ def read_failure(error: RayError, *, starting: bool, ran_before: bool) -> RankFa
     cause: BaseException = error
     while isinstance(cause, RayTaskError):
         cause = cause.cause
+    if isinstance(cause, DamagedWorkError):
+        return cause
     if isinstance(cause, StageError) and cause.cause.exit_code is not ExitCode.FAULT:
         # The model fitted before, so the GPU is full of what the failed rank left behind.
         left_over = cause.cause is Cause.OUT_OF_GPU_MEMORY and starting and ran_before

@@ -1,4 +1,4 @@
-"""Runs a function once on each of some Ray nodes."""
+"""Fetches a replica's model on each of its Ray nodes, and runs clean-ups on all nodes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

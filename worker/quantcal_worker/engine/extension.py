@@ -14,7 +14,7 @@ from quantcal_worker.engine.hooks.base import HookContext
 from quantcal_worker.engine.loader import register_loaders
 from quantcal_worker.engine.observers.activations import ActivationObserver, kernels_for
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.engine.probes import fake_quant, outputs, scales, sensitivity
+from quantcal_worker.engine.probes import block_errors, fake_quant, outputs, scales
 from quantcal_worker.metrics.predictions import Predictor
 from quantcal_worker.quantization.fake_quant import FakeQuantRules
 from quantcal_worker.statistics import codec
@@ -32,7 +32,7 @@ class Extension:
     """vLLM makes this a base of its worker class, so `self` is the worker."""
 
     _observer: ActivationObserver
-    _blocks: sensitivity.BlockProbe
+    _blocks: block_errors.BlockProbe
 
     @cached_property
     def _patches(self) -> Patches:
@@ -58,8 +58,8 @@ class Extension:
         for hook in hooks:
             hook.attach(self._observer, self._patches)
 
-    def begin_unit(self, histograms: bool, hessian: bool, stride: int) -> None:
-        self._observer.begin(histograms=histograms, hessian=hessian, stride=stride)
+    def begin_unit(self, histograms: bool, hessian: bool, start: int, stride: int) -> None:
+        self._observer.begin(histograms=histograms, hessian=hessian, start=start, stride=stride)
 
     def read_unit(self, encoded: bool) -> Statistics | bytes:
         statistics = self._observer.read()
@@ -82,9 +82,9 @@ class Extension:
 
     def watch_blocks(self: Any, ids: list[int], source: bytes | None) -> None:
         if source:
-            self._blocks = sensitivity.BlockErrorProbe(self.get_model(), self.device, ids, source)
+            self._blocks = block_errors.BlockErrorProbe(self.get_model(), self.device, ids, source)
         else:
-            self._blocks = sensitivity.BlockOutputProbe(self.get_model(), self.device, ids)
+            self._blocks = block_errors.BlockOutputProbe(self.get_model(), self.device, ids)
 
     def read_blocks(self) -> bytes | None:
         return self._blocks.finish()

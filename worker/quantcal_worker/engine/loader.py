@@ -1,4 +1,4 @@
-"""Registers our variants of vLLM's safetensors loader."""
+"""Gives vLLM loaders that wait for files, unstack experts, notice missing tensors or dequantize."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""A replica is one copy of the model in vLLM, across TP devices. It runs units to observe them."""
+"""Runs calibration's units on one copy of the model in vLLM, and lends it to verification."""
 
 from collections.abc import Generator, Sequence
 from itertools import islice
@@ -47,7 +47,7 @@ class Replica:
         numbered, tokens = enumerate(samples), 0
         with explained_run():
             self._attach_hooks()
-            collected = (unit.histograms, unit.moments, unit.moment_stride)
+            collected = (unit.histograms, unit.moments, unit.moment_start, unit.moment_stride)
             self.llm.collective_rpc("begin_unit", args=collected)
             for batch in unit.batches:
                 for number, sample in islice(numbered, len(batch)):

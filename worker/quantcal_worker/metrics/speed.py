@@ -1,4 +1,4 @@
-"""Sums up the times that vLLM keeps for each request."""
+"""Builds the prompts of a serving test, and turns vLLM's timings into latency and throughput."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice

@@ -1,4 +1,4 @@
-"""Orders a model's weight files for an engine that starts while they are still being fetched."""
+"""Fetches a model's weight files in the background, first those that vLLM opens before it loads."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager

@@ -4,7 +4,6 @@ Field names and defaults feed stored files and digests, so they must not change.
 """
 
 import hashlib
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -49,8 +48,9 @@ class Unit(ApiModel):
     """Whether the KV scale search covers these samples."""
     moments: bool = False
     """Whether the products of input channels are collected on these samples."""
+    moment_start: int = 0
     moment_stride: int = 1
-    """Those products are taken of the unit's first token, and of every so many after it."""
+    """Those products are taken of the unit's tokens `[moment_start::moment_stride]`."""
 
     @property
     def lengths(self) -> list[int]:
@@ -62,7 +62,8 @@ class Unit(ApiModel):
 
     def moment_rows(self, per_token: int = 1) -> int:
         """Returns how many input rows the products cover, where each token gives `per_token`."""
-        return math.ceil(self.tokens * per_token / self.moment_stride) if self.moments else 0
+        rows = self.tokens * per_token if self.moments else 0
+        return len(range(self.moment_start, rows, self.moment_stride))
 
 
 class ImageInputs(ApiModel):

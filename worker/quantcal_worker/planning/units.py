@@ -1,5 +1,6 @@
 """Cuts the samples into batches and units, in the same way for any data-parallel size."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -80,10 +81,24 @@ def with_moments(units: Sequence[Unit]) -> list[Unit]:
 
 def with_stride(units: Sequence[Unit]) -> list[Unit]:
     """Spreads the tokens whose products are collected evenly over the units that collect them."""
-    spare = sum(unit.tokens for unit in units if unit.moments) // _ENOUGH_MOMENT_TOKENS
-    # An even stride would take the same positions from every row of a usual length.
-    stride = max(1, spare if spare % 2 else spare - 1)
-    return [unit.replace(moment_stride=stride) if unit.moments else unit for unit in units]
+    stride = _stride([length for unit in units if unit.moments for length in unit.lengths])
+    earlier = accumulate((unit.tokens for unit in units), initial=0)
+    return [
+        unit.replace(moment_start=-tokens % stride, moment_stride=stride) if unit.moments else unit
+        for unit, tokens in zip(units, earlier, strict=False)
+    ]
+
+
+def _stride(lengths: Sequence[int]) -> int:
+    """Returns the longest stride that leaves enough tokens, and is not in step with the rows.
+
+    A row's first token has far larger activations than the others, so it must not be favoured.
+    """
+    *firsts, tokens = accumulate(lengths, initial=0)
+    for stride in range(tokens // _ENOUGH_MOMENT_TOKENS, 1, -1):
+        if sum(first % stride == 0 for first in firsts) <= math.ceil(1.25 * len(firsts) / stride):
+            return stride
+    return 1
 
 
 def _batches_per_unit(batches: int) -> int:

@@ -6,6 +6,7 @@ from functools import partial
 from quantcal_api.spec import Spec
 from quantcal_api.stages import STAGES, Stage, stages_of
 from quantcal_worker.common import progress
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.engine.devices import (
     check_driver_here,
     check_gpus_here,
@@ -17,7 +18,6 @@ from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
-from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def run(spec: Spec, ray_address: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Checks the job, locks its output, and stores its plan. No GPU is held yet."""
+"""The prepare stage checks the job, locks its output and stores its plan. It holds no GPU."""
 
 from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.model_folder import ModelFolder
@@ -38,7 +38,7 @@ def prepare(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
     return job
 
 
-def open_job(spec: Spec) -> JobContext:
+def open_or_prepare_again(spec: Spec) -> JobContext:
     """Opens a job that writes a checkpoint.
 
     Format version 1 stored no hashes and no quantization plan, so such a job is prepared again.

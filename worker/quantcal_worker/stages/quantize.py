@@ -19,7 +19,7 @@ from quantcal_worker.quantization.layout import Shard
 from quantcal_worker.quantization.notes import on_missing_channels
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.report.assemble import assemble
-from quantcal_worker.stages.prepare import open_job
+from quantcal_worker.stages.prepare import open_or_prepare_again
 from quantcal_worker.stages.publish import publish
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges
@@ -36,7 +36,7 @@ def quantize(spec: Spec, index: int | None = None, *, gpu_is_optional: bool = Fa
         check_driver_here(spec.engine.device)
     elif spec.engine.device != "cpu" and (why := why_too_old()):
         progress.warn(f"{why}. The checkpoint is quantized on the CPU")
-    job = open_job(spec)
+    job = open_or_prepare_again(spec)
     was_staged = job.workspace.staged_outputs(job.plan)
     try:
         _quantize(job, share)

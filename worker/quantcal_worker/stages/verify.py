@@ -6,17 +6,17 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_api.stages import Stage
 from quantcal_worker.checkpoint.model_folder import ModelFolder
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.report.assemble import assemble_verified
 from quantcal_worker.report.files import write_report
-from quantcal_worker.stages.prepare import open_job, prepare_again
+from quantcal_worker.stages.prepare import open_or_prepare_again, prepare_again
 from quantcal_worker.stages.publish import publish
 from quantcal_worker.verification.gate import needs_engines, verify_checkpoint
 from quantcal_worker.verification.ignore_advice import suggest_ignore
 from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result_cache import ResultCache
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 class RejectedError(StageError):
@@ -34,7 +34,7 @@ class _DamagedCheckpointError(RejectedError, DamagedWorkError):
 def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) -> None:
     if not spec.verifies:
         raise StageError(Cause.INVALID_SPEC, "the job has no checkpoint, or turns verification off")
-    job = open_job(spec)
+    job = open_or_prepare_again(spec)
     plan, workspace, model = job.plan, job.workspace, ModelFolder.open(job)
     if not (model.require_lock().hashes or model.is_published):
         raise StageError(

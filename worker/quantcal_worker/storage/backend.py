@@ -1,4 +1,4 @@
-"""Defines the protocol that `local` and `bucket` implement for a `Folder`."""
+"""Defines the protocol of a `Folder`'s backends, and ways to keep several requests under way."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,7 @@
 """Fills a folder on this machine in the background, so that its reader can begin with a part.
 
-The reader may be another process. While files are on their way, the download holds a lock on the
-folder, from which `wait_for` tells a file that is late from one that will never come.
+The reader is `engine.loader`, maybe in another process. While files are on their way, the download
+holds a lock on the folder, from which `wait_for` tells a late file from one that will never come.
 """
 
 import fcntl

@@ -1,4 +1,4 @@
-"""Describes one start of one model in vLLM, as plain data that can be sent to a Ray actor."""
+"""Describes one start of the source or the checkpoint in vLLM, in a form that Ray can send."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

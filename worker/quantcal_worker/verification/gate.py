@@ -1,12 +1,14 @@
 """Verifies a checkpoint: first its files, and then whatever has no stored result, in engines."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Final
 
 from quantcal_api.outcome import Cause, ExitCode, Failure
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common import progress
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.failures import LoadError, NoKernelError
@@ -20,7 +22,6 @@ from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result import VerificationResult, gather_results
 from quantcal_worker.verification.source_units import missing_units
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.damage import DamagedWorkError
 
 _CHANGED: Final = "the checkpoint changed while it was being verified"
 _MISSING_SCALE: Final = re.compile(
@@ -39,30 +40,20 @@ def verify_checkpoint(
     written |= {name: lock.hashes[name] for name in names if name in lock.hashes}
     run = _first_run(job, written | config, digest(model.folder.uri, before)[:32])
     _, pending = gather_results(run)
-    if pending and len(written) == len(names):
-        result = _verify_while_hashing(run, model, launcher)
-        if result and before == _stamps(model):
-            return result
+    if pending and written.keys() == before.keys() - {CONFIG} == set(names):
+        # The engine's machine hashes each file while the engine starts, so that no GPU waits.
+        with suppress(DamagedWorkError):
+            result = _audit_and_evaluate(run, model, [], launcher)
+            passed_audit = bool(result.hashes)
+            if passed_audit and before == _stamps(model):
+                return result
+    # Nothing is left to measure, or something is wrong and only the hashes can tell what.
     found = file_hashes(model.folder, names)
     damaged = [n for n in names if n not in found or found[n] != written.get(n, found[n])]
     result = _audit_and_evaluate(replace(run, hashes=found | config), model, damaged, launcher)
     if before != _stamps(model):
         raise StageError(Cause.STORAGE_FAULT, _CHANGED)
     return result
-
-
-def _verify_while_hashing(
-    run: EvalRun, model: ModelFolder, launcher: Launcher
-) -> VerificationResult | None:
-    """Hashes each file on the engine's machine while the engine starts, so that no GPU waits.
-
-    Returns None if a file is damaged or the audit fails. Hashing them all then tells why.
-    """
-    try:
-        result = _audit_and_evaluate(run, model, [], launcher)
-    except (DamagedWorkError, FileNotFoundError):
-        return None
-    return result if result.hashes else None
 
 
 def needs_engines(job: JobContext, model: ModelFolder) -> bool:

@@ -1,4 +1,4 @@
-"""Lays an unpublished checkpoint out as a folder on this machine that vLLM can load."""
+"""Checks an unpublished checkpoint's files against their hashes, and lays them out for vLLM."""
 
 import hashlib
 from collections import deque
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint.model_folder import as_json
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.model.arriving import ArrivingModel, arriving_model
 from quantcal_worker.model.config import CONFIG
 from quantcal_worker.model.weight_files import top_level_safetensors
@@ -14,7 +15,6 @@ from quantcal_worker.quantization.formats.base import Document
 from quantcal_worker.storage import Folder, atomic_files
 from quantcal_worker.storage.backend import parallel_map
 from quantcal_worker.storage.mounts import checkpoint_copy
-from quantcal_worker.workspace.damage import DamagedWorkError
 
 
 def copy_checkpoint(

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Self
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.hashes import Stamp, hash_files
 from quantcal_worker.model.identity import code_files, identity_in_format_1, model_identity
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import Plan
-from quantcal_worker.workspace.damage import DamagedWorkError
 from quantcal_worker.workspace.work import WorkDir
 from quantcal_worker.workspace.workspace import Workspace
 

@@ -9,10 +9,10 @@ from typing import Final
 from pydantic import RootModel
 
 from quantcal_api.base import ApiModel
+from quantcal_worker.common.damage import missing_input
 from quantcal_worker.dataset.sample import Image, ImageSpan, Sample, TokenIds
 from quantcal_worker.storage import Folder
 from quantcal_worker.storage.backend import parallel_map
-from quantcal_worker.workspace.damage import missing_input
 
 IMAGES: Final = "images"
 """The name of the folder, which lies beside the token ids."""

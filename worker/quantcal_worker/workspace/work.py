@@ -11,6 +11,7 @@ from itertools import accumulate, islice
 import numpy as np
 import safetensors.numpy
 
+from quantcal_worker.common.damage import missing_input
 from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.plan.types import Plan, Unit
 from quantcal_worker.quantization.plan import QuantizationPlan
@@ -19,7 +20,6 @@ from quantcal_worker.statistics.observation import Statistics
 from quantcal_worker.storage import Folder
 from quantcal_worker.storage.backend import parallel_map
 from quantcal_worker.storage.safetensors import read_header
-from quantcal_worker.workspace.damage import missing_input
 from quantcal_worker.workspace.image_store import IMAGES, ImageStore
 from quantcal_worker.workspace.usage import Usage
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from transformers import AutoProcessor
 
+from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.processor import Processor
 from quantcal_worker.dataset.sample import ImageSpan, Sample
@@ -17,7 +18,6 @@ from quantcal_worker.planning.rows import choose_rows
 from quantcal_worker.stages.check import check
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.verification.result_cache import ResultCache
-from quantcal_worker.workspace.damage import DamagedWorkError
 from tests.support.jobs import load_spec, write_job
 from tests.support.pictures import data_uri, noise, saved, write_vision_model
 from tests.support.saving import jsonl

@@ -28,7 +28,21 @@ def test_a_job_that_many_replicas_could_share_has_units_enough_for_them(batches,
 
 
 @pytest.mark.parametrize(("rows", "stride"), [(1, 1), (17, 1), (18, 3), (29, 3), (32, 5), (512, 5)])
-def test_products_are_taken_of_at_least_24_000_tokens_at_an_odd_stride(rows, stride):
+def test_products_are_taken_of_at_least_24_000_tokens(rows, stride):
     units = with_stride(with_moments(cut_into_units([4096] * rows, 16384, searched=0)))
     assert {unit.moment_stride for unit in units if unit.moments} == {stride}
     assert sum(unit.moment_rows() for unit in units) >= min(24_000, 4096 * rows)
+
+
+@pytest.mark.parametrize("length", [768, 1000, 2048, 3000, 4000, 16384])
+@pytest.mark.parametrize("unit_batches", [1, 4])
+def test_the_first_token_of_a_row_has_no_more_than_its_share_of_the_products(length, unit_batches):
+    units = with_stride(with_moments(cut_into_units([length] * 512, 16384, 0, unit_batches)))
+    units = [unit for unit in units if unit.moments]
+    positions = [
+        token % length
+        for unit in units
+        for token in range(unit.moment_start, unit.tokens, unit.moment_stride)
+    ]
+    assert len(positions) == sum(unit.moment_rows() for unit in units) >= 24_000
+    assert positions.count(0) / len(positions) == pytest.approx(1 / length, rel=0.3)

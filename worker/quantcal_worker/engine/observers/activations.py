@@ -94,14 +94,18 @@ class ActivationObserver:
         self._held: _Reduced | None = None
         self.begin(histograms=False)
 
-    def begin(self, *, histograms: bool, hessian: bool = False, stride: int = 1) -> None:
+    def begin(
+        self, *, histograms: bool, hessian: bool = False, start: int = 0, stride: int = 1
+    ) -> None:
         """Starts a unit, and forgets everything that was seen before, warm-up passes included."""
         self._bounds[:, 0], self._bounds[:, 1] = torch.inf, -torch.inf
         self._routed.zero_()
         for accumulator in self._accumulators.values():
             accumulator.tokens, accumulator.histogram = 0, None
             if channels := accumulator.shard.channels:
-                accumulator.channels = ChannelAccumulator(channels, hessian=hessian, stride=stride)
+                accumulator.channels = ChannelAccumulator(
+                    channels, hessian=hessian, start=start, stride=stride
+                )
         self._histograms = None
         if histograms and self._with_histograms:
             heads = [len(accumulator.shard.slots) for accumulator in self._with_histograms]

@@ -35,11 +35,11 @@ class ChannelShard:
 class ChannelAccumulator:
     """An accumulator lasts for one unit, and takes its width from the first tensor that it sees."""
 
-    def __init__(self, shard: ChannelShard, *, hessian: bool, stride: int) -> None:
-        """The Hessian's blocks are summed over the first token, and each `stride`th after it."""
+    def __init__(self, shard: ChannelShard, *, hessian: bool, start: int, stride: int) -> None:
+        """The Hessian's blocks are summed over the unit's tokens `[start::stride]`."""
         self.by_expert = shard.by_expert
         self._index, self._keeps_hessian, self._stride = shard.index, hessian, stride
-        self._width = self._seen = self._tokens = 0
+        self._next, self._width, self._tokens = start, 0, 0
         self._amax: torch.Tensor | None = None
         self._blocks: torch.Tensor | None = None
         self._squares: torch.Tensor | None = None
@@ -54,8 +54,8 @@ class ChannelAccumulator:
     def add_products(self, rows: torch.Tensor) -> None:
         if not self._keeps_hessian:
             return
-        taken = rows[-self._seen % self._stride :: self._stride]
-        self._seen += len(rows)
+        taken = rows[self._next :: self._stride]
+        self._next = (self._next - len(rows)) % self._stride
         if len(taken):
             self._tokens += len(taken)
             blocks = taken.unflatten(1, (-1, block_width(self._width))).transpose(0, 1)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Failure
+from quantcal_worker.common.damage import missing_input
 from quantcal_worker.dataset.sample import Sample
 from quantcal_worker.verification.eval_run import PREDICTING, EngineMode, EvalRun
 from quantcal_worker.verification.result_cache import ROWS
-from quantcal_worker.workspace.damage import missing_input
 
 if TYPE_CHECKING:
     from quantcal_worker.engine.eval_engine import EvalEngine

@@ -103,15 +103,14 @@ def test_the_products_are_of_every_fifth_token_however_the_tokens_arrive(pieces)
     values = torch.randn(23, 8, generator=torch.Generator().manual_seed(0))
     shard = SiteShard(Site("x", Kind.LINEAR), range(1), channels=ChannelShard())
     observer = ActivationObserver([shard], torch.device("cpu"), torch_kernels)
-    observer.begin(histograms=False, hessian=True, stride=5)
+    observer.begin(histograms=False, hessian=True, start=3, stride=5)
     for piece in values.split(pieces):
         observer.observe_rows("x", piece)
-    seen, taken = observer.read()["x"], values[[0, 5, 10, 15, 20]]
+    seen, taken = observer.read()["x"], values[[3, 8, 13, 18]]
     np.testing.assert_allclose(
-        seen.channels.hessian.mean_blocks()[0], taken.T @ taken / 5, atol=1e-4
+        seen.channels.hessian.mean_blocks()[0], taken.T @ taken / 4, atol=1e-4
     )
     assert seen.channels.amax.tolist() == values.abs().amax(0).tolist()
     assert seen.tokens.tolist() == [23]
-    check_unit(
-        {"x": seen}, Unit(index=0, batches=[[23]], histograms=False, moments=True, moment_stride=5)
-    )
+    unit = Unit(index=0, batches=[[23]], histograms=False, moments=True)
+    check_unit({"x": seen}, unit.replace(moment_start=3, moment_stride=5))
