@@ -30,9 +30,10 @@ def measure(folder, subject, schemes):
     pieces = (ids[at.start : at.stop] for ids in articles for at in spans(len(ids), subject.tokens))
     rows = [ids for ids in pieces if len(ids) >= SHORTEST_ROW]
     dataset = {"uri": str(write_rows(folder / "rows.jsonl", rows)), "samples": len(rows)}
-    subject = replace(subject, tokens=2 * subject.tokens)
-    run_job(folder, "all", subject, dataset=dataset, calibration={"collect": "all"})
-    _, held_out = subject.split_rows()
+    # The default batches, since with small ones only the first units would collect products.
+    engine = {"gpuMemoryUtilization": 0.3}
+    run_job(folder, "all", subject, dataset=dataset, engine=engine, calibration={"collect": "all"})
+    _, held_out = replace(subject, tokens=2 * subject.tokens).split_rows()
     exact = log_probabilities(subject.source_model(), held_out)
     unverified = {"calibration": {"from": "all/calibration"}, "verification": {"enabled": False}}
     for scheme in schemes:

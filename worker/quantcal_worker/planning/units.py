@@ -24,7 +24,7 @@ MOMENT_TOKENS = 2**17
 MOMENT_UNITS = 16
 """The most units that keep those products. Each stores about 0.1% of a dense model's size."""
 _ENOUGH_MOMENT_TOKENS = 24_000
-"""Blocks of 128 channels gain next to nothing from more."""
+"""Blocks of 128 channels gain little from more, as `benchmarks.stride` shows."""
 
 
 def plan_units(spec: Spec, engine: EngineSettings, samples: Sequence[Sample]) -> list[Unit]:
