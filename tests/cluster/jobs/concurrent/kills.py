@@ -12,13 +12,15 @@ from tests.cluster.product import Job, document, explained, operator_pods
 def run_with_kills(cluster, spec_in, inputs, site, folder, *, stub):
     """Returns the job's last status, its progress in the outage, and the files of both runs."""
     variables = {"TEST_STUB": "1"} if stub else {}
+    # The longest units run first. With rows of one length, that is the order of the gate too.
+    rows = {"samples": 160, "maxLength": min(LENGTHS)} if stub else {"samples": len(LENGTHS)}
     with cluster.private_s3() as s3, cluster.namespace() as namespace:
         bucket, gate = s3.make_bucket(), Gate(site, namespace)
         s3.upload(inputs, bucket)
         spec = spec_in(namespace)(
             "killed",
             model={"uri": f"{bucket}/tiny"},
-            dataset={"uri": f"{bucket}/rows.jsonl", "samples": 160 if stub else len(LENGTHS)},
+            dataset={"uri": f"{bucket}/rows.jsonl"} | rows,
             engine=ON_CPU,
             parallelism={"dataParallel": 2},
             calibration={} if stub else {"kvCache": {"search": {}}},
