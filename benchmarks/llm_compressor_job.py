@@ -44,7 +44,8 @@ def main(arguments=None):
         parser.add_argument(name, type=Path)
     parser.add_argument("--kv-scales", action="store_true")
     options = parser.parse_args(arguments)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.source, device_map=DEVICE)
+    placed = {"device_map": DEVICE} if DEVICE == "cuda" else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.source, **placed)
     rows = [{"input_ids": torch.tensor(ids)} for ids in read_rows(options.rows)]
     quantize(model, torch.utils.data.DataLoader(rows, BATCH_ROWS), kv_scales=options.kv_scales)
     model.save_pretrained(options.checkpoint)

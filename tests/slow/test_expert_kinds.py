@@ -28,7 +28,7 @@ def observed_in_vllm(folder, ranks=1):
     llm = LLM(**arguments.to_predict(config, 64))
     try:
         llm.collective_rpc("attach_hooks", args=(False, True))
-        llm.collective_rpc("begin_unit", args=(False, True, 1))
+        llm.collective_rpc("begin_unit", args=(False, True, 0, 1))
         prompts = [{"prompt_token_ids": ids} for ids in SAMPLES]
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=1), use_tqdm=False)
         return list(map(codec.decode, llm.collective_rpc("read_unit", args=(True,))))

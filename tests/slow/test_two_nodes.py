@@ -1,11 +1,8 @@
 """Runs verification on Ray nodes."""
 
-import pytest
-
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from tests.engine.comparing import assert_same_figures
-from tests.support.commands import CommandError
 from tests.support.jobs import load_spec, report_in, run_here, run_on_ray, write_job
 from tests.support.rows import write_token_rows
 
@@ -47,7 +44,5 @@ def test_a_checkpoint_that_arrives_damaged_on_ray_is_written_again(tmp_path, out
     sound = shard.read_bytes()
     shard.write_bytes(sound[:-4] + bytes(4))
 
-    with pytest.raises(CommandError, match=f"does not hold {shard.name} as it was written"):
-        run_on_ray(path, "--num-cpus=1")
-    quantize(spec)
+    assert report_in(run_on_ray(path, "--num-cpus=1"))["passed"]
     assert shard.read_bytes() == sound
