@@ -1,5 +1,8 @@
 """Runs verification on Ray nodes."""
 
+import torch
+from safetensors.torch import load_file
+
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from tests.engine.comparing import assert_same_figures
@@ -42,7 +45,9 @@ def test_a_checkpoint_that_arrives_damaged_on_ray_is_written_again(tmp_path, out
     quantize(spec)
     (shard,) = tmp_path.glob("out/model/*.safetensors")
     sound = shard.read_bytes()
-    shard.write_bytes(sound[:-4] + bytes(4))
+    # The audit would see a changed scale by itself. Only the hash tells of a changed weight.
+    weights = load_file(shard)["model.norm.weight"].view(torch.uint8).numpy().tobytes()
+    shard.write_bytes(sound.replace(weights, bytes(len(weights)), 1))
 
     assert report_in(run_on_ray(path, "--num-cpus=1"))["passed"]
     assert shard.read_bytes() == sound
