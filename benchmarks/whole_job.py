@@ -61,7 +61,7 @@ def measure(folder, inputs, variant, peer_python):
     ours = seconds(*QUANTCAL, "run", inputs.write_job(folder, variant))
     report = report_in(folder / "out")
     assert (report["passed"], report["served"]) == (True, True)
-    print(f"fp8-static {VARIANTS[variant]}, on {DEVICE}: {ours:.1f} s, KL {report['kl']:.4f}")
+    print(f"fp8-static {VARIANTS[variant]}, on {DEVICE}: {ours:.1f} s, KL {report['kl']:.3g}")
     for stage in report["stages"]:
         print("  {stage}: {seconds:.1f} s, {idleGpuSeconds:.1f} idle GPU-seconds".format(**stage))
 

@@ -166,7 +166,8 @@ def _lively(name, shape):
     noise = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
     if len(shape) == 1:
         return torch.ones_like(noise).cpu()
-    return noise.mul_(1 if "embed" in name else 0.01).cpu()
+    # A narrow model needs larger weights, or its KL is lost in float32's rounding.
+    return noise.mul_(1 if "embed" in name else max(0.01, 0.4 / shape[1] ** 0.5)).cpu()
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -14,9 +15,9 @@ from tests.support.rows import write_token_rows
 
 def test_the_whole_job_benchmark_times_the_job_its_floor_and_both_models(printed_by):  # noqa: F811
     printed = printed_by(whole_job, "--tiny --layers 1 --variants kv --no-peer --serving")
-    ((ours, kl),) = figures(r"with KV scales, on cpu: # s, KL #", printed)
+    ours, kl = map(float, re.search(r"with KV scales, on cpu: (\S+) s, KL (\S+)", printed).groups())
     ((least, ratio),) = figures(r"the floor: # s, of which the job takes #x", printed)
-    assert kl < 0.01
+    assert 0 < kl < 0.01
     assert ratio == pytest.approx(ours / least, rel=0.05)
     assert all(f"{stage}: " in printed for stage in ("calibrate", "quantize", "verify"))
     serving = json.loads(printed[printed.index("{") :])

@@ -43,7 +43,9 @@ def test_losing_every_rank_is_a_fault_worth_retrying():
 
 @pytest.mark.parametrize("samples", [128, 256, 512])
 def test_16_ranks_of_uneven_speed_stay_busy_on_a_simulated_clock(samples):
-    assert statistics.mean(busy_share(samples, seed) for seed in range(10)) >= 0.92
+    shares = [busy_share(samples, seed) for seed in range(10)]
+    assert min(shares) >= 0.9
+    assert statistics.mean(shares) >= 0.92
 
 
 def test_a_lost_rank_comes_back_while_the_other_goes_on():
