@@ -137,3 +137,8 @@ STAGES: Final[Mapping[Stage, StageDefinition]] = {
 def stages_of(spec: Spec) -> list[Stage]:
     """Returns the stages that a job has, in the order in which they run."""
     return [stage for stage, definition in STAGES.items() if definition.is_needed(spec)]
+
+
+def runs_model(spec: Spec) -> bool:
+    """Tells whether any of a job's stages starts vLLM."""
+    return any(STAGES[stage].runs_model for stage in stages_of(spec))

@@ -1,8 +1,6 @@
 """Writes the checkpoint's files. Any number of writers may share the work."""
 
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import takewhile
@@ -14,6 +12,7 @@ from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.checkpoint.conversion import LayerConverter, Task
 from quantcal_worker.checkpoint.model_folder import ModelFolder, as_json
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.model.source import INDEX
 from quantcal_worker.quantization.layout import Layout, Shard
 from quantcal_worker.statistics.channel_file import ChannelFile
@@ -88,14 +87,6 @@ class Writer:
 
 def _in_order(tasks: Iterable[Task]) -> Generator[list[NamedTensor], None, None]:
     """Runs the tasks in threads, as far ahead as memory allows, and yields results in order."""
-    ahead: deque[tuple[Future[list[NamedTensor]], int]] = deque()
-    bytes_ahead = 0
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for task in tasks:
-            while ahead and bytes_ahead + task.size > _BYTES_AHEAD:
-                bytes_ahead -= ahead[0][1]
-                yield ahead.popleft()[0].result()
-            bytes_ahead += task.size
-            ahead.append((pool.submit(task.run), task.size))
-        while ahead:
-            yield ahead.popleft()[0].result()
+    return map_ahead(
+        lambda task: task.run(), tasks, threads=_THREADS, most=_BYTES_AHEAD, size=lambda t: t.size
+    )

@@ -4,6 +4,7 @@ from huggingface_hub import is_offline_mode
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_api.stages import runs_model
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.user_arguments import check_user_arguments
 from quantcal_worker.model.checks.shapes import wrong_shape_by_transformers
@@ -23,7 +24,7 @@ def check_model(spec: Spec, source: SourceModel) -> None:
     check_expert_parallel(source.config, spec.parallelism)
     if not spec.engine.dummy_weights:
         _check_weights(spec, source)
-    if spec.calibrates or spec.verifies:
+    if runs_model(spec):
         split = spec.parallelism
         check_tensor_parallel(source.config, split.tensor_parallel, split.expert_parallel)
         check_source_type(source.config, source.uri)

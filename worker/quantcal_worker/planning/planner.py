@@ -5,6 +5,7 @@ from functools import cached_property
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvQuantization, Quantization, Spec
+from quantcal_api.stages import runs_model
 from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
@@ -156,7 +157,7 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
 def _set_up_device(spec: Spec, source: SourceModel, *, engines_are_local: bool) -> Device:
     """Resolves the device, and configures vLLM for it before any check imports vLLM."""
     device = resolve_device(spec.engine.device)
-    if spec.calibrates or spec.verifies:
+    if runs_model(spec):
         environment.configure(device)
         if engines_are_local and device == "cuda":
             check_toolkit(source.config)

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
+from quantcal_api.stages import runs_model
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.arguments import to_try
@@ -22,8 +23,7 @@ from quantcal_worker.storage.tensor_stream import DTYPES, TensorMeta
 
 
 def needs_trials(spec: Spec, source: SourceModel) -> bool:
-    starts_engines = spec.calibrates or spec.verifies
-    return starts_engines and not source.config.is_tested_architecture
+    return runs_model(spec) and not source.config.is_tested_architecture
 
 
 def check_source(spec: Spec, source: SourceModel, images: ImageInputs | None = None) -> Trial:

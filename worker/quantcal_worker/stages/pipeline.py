@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from quantcal_api.spec import Spec
-from quantcal_api.stages import STAGES, Stage, stages_of
+from quantcal_api.stages import Stage, runs_model, stages_of
 from quantcal_worker.common import progress
 from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.engine.devices import (
@@ -23,7 +23,7 @@ from quantcal_worker.stages.verify import verify
 def run(spec: Spec, ray_address: str | None = None) -> None:
     if not ray_address:
         check_driver_here(spec.engine.device)
-        if any(STAGES[stage].runs_model for stage in stages_of(spec)):
+        if runs_model(spec):
             spec = _fit_to_this_machine(spec)
     try:
         _run_stages(spec, ray_address)

@@ -1,15 +1,13 @@
-"""Defines the protocol of a `Folder`'s backends, and ways to keep several requests under way."""
+"""Defines the protocol of a `Folder`'s backends, and a way to keep several requests under way."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 ReadRange = Callable[[str, int, int], memoryview]
 """A function that reads a named file from one byte up to another."""
 
-_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 REQUESTS_AT_ONCE = 8
@@ -60,15 +58,3 @@ def parallel_map(request: Callable[..., _Result], *arguments: Iterable[Any]) -> 
     """Works as `map` does, with several requests under way at once."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         return list(pool.map(request, *arguments))
-
-
-def read_ahead(request: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Works as `map` does, with the next few requests under way while a result is used."""
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        under_way: deque[Future[_Result]] = deque()
-        for item in items:
-            under_way.append(pool.submit(request, item))
-            if len(under_way) == REQUESTS_AT_ONCE:
-                yield under_way.popleft().result()
-        while under_way:
-            yield under_way.popleft().result()

@@ -40,7 +40,7 @@ def verify_checkpoint(
     written |= {name: lock.hashes[name] for name in names if name in lock.hashes}
     run = _first_run(job, written | config, digest(model.folder.uri, before)[:32])
     _, pending = gather_results(run)
-    if pending and written.keys() == before.keys() - {CONFIG} == set(names):
+    if pending and all(name in written and name in before for name in names):
         # The engine's machine hashes each file while the engine starts, so that no GPU waits.
         with suppress(DamagedWorkError):
             result = _audit_and_evaluate(run, model, [], launcher)

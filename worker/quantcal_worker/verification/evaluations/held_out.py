@@ -11,9 +11,10 @@ from quantcal_api.outcome import Accuracy, Cause, Failure
 from quantcal_api.schemes import Limits
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.metrics import predictions
 from quantcal_worker.metrics.predictions import Predictor
-from quantcal_worker.storage.backend import read_ahead
+from quantcal_worker.storage.backend import REQUESTS_AT_ONCE
 from quantcal_worker.verification.evaluations.base import Evaluation
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ class HeldOutAccuracy(Evaluation[Accuracies]):
 
     def _sources(self) -> Iterator[bytes]:
         """Yields the source's predictions of each row, and reads the next while the engine runs."""
-        return read_ahead(self.cache.folder.read, map(_source_file, range(len(self.rows))))
+        read, files = self.cache.folder.read, map(_source_file, range(len(self.rows)))
+        return map_ahead(read, files, threads=REQUESTS_AT_ONCE, most=REQUESTS_AT_ONCE)
 
 
 def check_limits(result: Accuracies, limits: Limits) -> list[Failure]:
