@@ -19,7 +19,8 @@ import torch
 
 from benchmarks.workloads import HY3
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.planning.units import BATCHES_PER_UNIT
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.statistics.channels import WIDEST_BLOCK, Channels, HessianBlocks
@@ -63,7 +64,7 @@ def one_cache(tokens):
     observer.begin(histograms=True)
     channels = torch.randn(HEADS, HEAD_SIZE).exp()
     observer.observe_heads("cache", (torch.randn(tokens, HEADS, HEAD_SIZE) * channels).bfloat16())
-    return observer.read()["cache"]
+    return observer.end()()["cache"]
 
 
 def pooled_channels(width, unit, random):

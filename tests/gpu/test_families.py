@@ -1,14 +1,18 @@
 """On a GPU the experts are observed in vLLM's Triton backend, so each comparison runs again."""
 
 import statistics
+from contextlib import closing
 
 import pytest
 import torch
 
+from quantcal_worker.calibration.rank import Rank
+from quantcal_worker.stages.prepare import prepare
+from quantcal_worker.statistics import codec
 from tests.gpu.settings import ENGINE
 from tests.gpu.sources import as_block_fp8
 from tests.support import reference, serving
-from tests.support.jobs import LENGTHS, SEARCH, run_here, write_job
+from tests.support.jobs import LENGTHS, SEARCH, load_spec, run_here, write_job
 from tests.support.models import write_tiny_model
 from tests.support.rows import token_rows, write_token_rows
 
@@ -88,3 +92,23 @@ def test_the_fp8_format_is_served_with_its_scales(tmp_path, run):
 def test_a_block_fp8_source_gives_the_statistics_of_its_original(tmp_path, run, family):
     model = write_tiny_model(tmp_path / "source", family, num_key_value_heads=4)
     assert_close_to_transformers(run(as_block_fp8(model, tmp_path / "fp8")), model, typical=0.04)
+
+
+@pytest.mark.parametrize("cache_bytes", [2**26, 2**19])
+def test_a_unit_has_the_same_bytes_whatever_ran_before_it(tmp_path, cache_bytes):
+    """A unit starts while the last still runs, unless the cache is too small for both."""
+    model = write_tiny_model(tmp_path / "source", "qwen3_moe")
+    rows = write_token_rows(tmp_path / "rows.jsonl", [17 + 37 * n % 200 for n in range(96)])
+    engine = ENGINE | {"maxBatchedTokens": 512, "args": {"kv_cache_memory_bytes": cache_bytes}}
+    sections = {"dataset": {"samples": 96}, "calibration": {"collect": "all"}}
+    job = prepare(load_spec(write_job(tmp_path, model, rows, engine=engine, **sections)))
+    rank, stored = Rank(job), []
+    rank.start()
+    with closing(rank.replica):
+        for units in (job.plan.units, job.plan.units[::-1]):
+            for unit in units:
+                rank.run(unit)
+            rank.flush()
+            stored.append([codec.encode(job.work.read_partial(unit)) for unit in job.plan.units])
+    assert len(stored[0]) > 4
+    assert stored[0] == stored[1]

@@ -5,8 +5,9 @@ import torch
 from benchmarks.workloads import PROMPT_TOKENS, WORKLOADS
 from quantcal_worker.engine import environment
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard, kernels_for
+from quantcal_worker.engine.observers.activations import ActivationObserver, kernels_for
 from quantcal_worker.engine.observers.channels import ChannelShard
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Kind, Site
 from tests.support.channels import observation_of
@@ -69,7 +70,7 @@ def test_the_observer_takes_no_more_device_memory_at_ten_times_the_samples():
         return torch.cuda.max_memory_allocated()
 
     assert peak(10) == peak(100)
-    assert observer.read()["experts"].tokens.sum() == 100 * ids.numel()
+    assert observer.end()()["experts"].tokens.sum() == 100 * ids.numel()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -125,7 +125,7 @@ def test_gpt_oss_is_served_with_its_mxfp4_experts_and_their_biases(tmp_path, rou
     with serving.serve(folder, "cpu", worker_extension_cls=extension) as llm:
         actual = run_experts(llm, *routed)
         llm.collective_rpc("attach_hooks", args=(False, False))
-        [sites] = llm.collective_rpc("read_unit", args=(False,))
+        sites = llm.collective_rpc("read_unit", args=(False,))[0]()
     assert relative_error(actual, expected(tokens.float(), ids, weights).detach()) < 0.01
     assert sites
     assert not any(".experts." in site for site in sites)

@@ -5,8 +5,9 @@ from functools import partial
 import torch
 
 from quantcal_api.spec import Storage
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard, kernels_for
+from quantcal_worker.engine.observers.activations import ActivationObserver, kernels_for
 from quantcal_worker.engine.observers.channels import ChannelShard
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.model.names import module_key
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.observation import Kind, Site
@@ -31,7 +32,7 @@ def observation_of(name, values, ids=None, experts=None, *, moments=True, rank=0
         observer.observe_rows(name, values)
     else:
         observer.observe_routed(name, values, ids.reshape(-1, 1) if by_expert else ids)
-    return observer.read()[name]
+    return observer.end()()[name]
 
 
 def stored_channel_stats(output):
@@ -51,3 +52,9 @@ def assert_stats_agree(stats, values, summed, tolerance=1e-4):
     inside = torch.block_diag(*torch.ones_like(blocks))
     error = (torch.block_diag(*blocks) - products * inside).abs()
     assert (error <= tolerance * products.diag().outer(products.diag()).sqrt()).all()
+
+
+def unseen(site):
+    """The observation of a site that no token has reached."""
+    observer = ActivationObserver([SiteShard(site, range(site.slots))], torch.device("cpu"), None)
+    return observer.end()()[site.name]

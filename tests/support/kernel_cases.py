@@ -87,6 +87,20 @@ class KernelCases:
         counts = [int((ids == expert).sum()) for expert in range(10)]
         assert results == [([*bounds, [torch.inf, -torch.inf]], counts)] * 4
 
+    @pytest.mark.parametrize("dtype", DTYPES)
+    @pytest.mark.parametrize("width", [96, 300])
+    def test_squares_are_summed_by_expert(self, kernels, device, tokens, dtype, width):
+        values = noise(tokens, width + 24, dtype=dtype, device=device)[:, 8:-16]
+        # Expert 2 is never chosen.
+        ids = torch.tensor([0, 3, -1, 0, 1], device=device).repeat(tokens)[:tokens, None].int()
+        values[ids[:, 0] < 0] = torch.nan
+        sums = [values[ids[:, 0] == expert].double().square().sum(0) for expert in range(4)]
+        for module in (kernels, torch_kernels):
+            squares = torch.zeros(4, width, device=device)
+            for _ in range(2):
+                module.add_squares(values, ids, squares)
+            torch.testing.assert_close(squares.double(), 2 * torch.stack(sums), rtol=1e-4, atol=0)
+
     @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
     def test_one_value_that_is_not_finite_stays_visible(self, kernels, device, tokens, poison):
         clean = noise(tokens, 2, 64, dtype=torch.bfloat16, device=device)

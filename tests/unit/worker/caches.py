@@ -3,7 +3,8 @@
 import torch
 
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.statistics.observation import Kind, Site
 
 HEADS, WIDTH = 4, 16
@@ -22,4 +23,4 @@ def observed(*batches, heads=range(HEADS)):
     observer.begin(histograms=True)
     for batch in batches:
         observer.observe_heads("k", batch[:, heads.start : heads.stop])
-    return observer.read()
+    return observer.end()()

@@ -22,11 +22,11 @@ from quantcal_worker.model.arriving import ArrivingModel
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
-from quantcal_worker.statistics.observation import Statistics, merge
+from quantcal_worker.statistics.observation import merge
 from quantcal_worker.workspace.context import JobContext
 
 if TYPE_CHECKING:
-    from quantcal_worker.engine.replica import Replica
+    from quantcal_worker.engine.replica import Replica, Result
 
 
 def fetch_model(job: JobContext) -> AbstractContextManager[ArrivingModel]:
@@ -94,8 +94,8 @@ class Rank:
         if storing:
             storing.result()
 
-    def _store(self, unit: Unit, results: list[Statistics | bytes]) -> None:
-        ranks = (codec.decode(each) if isinstance(each, bytes) else each for each in results)
+    def _store(self, unit: Unit, results: list["Result"]) -> None:
+        ranks = (codec.decode(each) if isinstance(each, bytes) else each() for each in results)
         statistics = reduce(merge, ranks)
         if not self._is_tested:
             statistics = without_idle_modules(statistics, self.plan.needed_sites)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -61,9 +61,9 @@ class Extension:
     def begin_unit(self, histograms: bool, hessian: bool, start: int, stride: int) -> None:
         self._observer.begin(histograms=histograms, hessian=hessian, start=start, stride=stride)
 
-    def read_unit(self, encoded: bool) -> Statistics | bytes:
-        statistics = self._observer.read()
-        return codec.encode(statistics) if encoded else statistics
+    def read_unit(self, encoded: bool) -> Callable[[], Statistics] | bytes:
+        read = self._observer.end()
+        return codec.encode(read()) if encoded else read
 
     # The rest serve verification. It calls a `watch_` method before a row, and `read_` after it.
 

@@ -1,6 +1,6 @@
 """Runs calibration's units on one copy of the model in vLLM, and lends it to verification."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,9 @@ from quantcal_worker.statistics.observation import Statistics
 # This many extra steps are allowed, in which results come back and nothing runs.
 _IDLE_STEPS = 16
 
+Result = Callable[[], Statistics] | bytes
+"""A function that waits for one TP rank's statistics, or from another process their encoding."""
+
 
 class Replica:
     def __init__(self, arguments: dict[str, Any], settings: EngineSettings) -> None:
@@ -30,16 +33,15 @@ class Replica:
     def without_hooks(self) -> EvalEngine:
         """Returns the same engine, to evaluate the source with. `run` puts the hooks back."""
         with explained_run():
+            self._drain()
             self.llm.collective_rpc("detach")
         self._has_hooks = False
         return EvalEngine(self.llm)
 
-    def run(
-        self, unit: Unit, samples: Sequence[Sample]
-    ) -> Generator[int, None, list[Statistics | bytes]]:
-        """Yields the unit's tokens so far after each step, without waiting for the device.
+    def run(self, unit: Unit, samples: Sequence[Sample]) -> Generator[int, None, list[Result]]:
+        """Yields the unit's tokens so far after each step, and returns each TP rank's result.
 
-        Returns each TP rank's statistics, encoded if they came from another process.
+        A worker in this process is not waited for, so the next unit keeps its device busy.
         """
         engine = self.llm.llm_engine
         # With one token generated, the model sees the prompt and nothing else.
@@ -47,6 +49,10 @@ class Replica:
         numbered, tokens = enumerate(samples), 0
         with explained_run():
             self._attach_hooks()
+            # A full cache would split the first batch, by what this replica happened to run before.
+            room = engine.vllm_config.cache_config.kv_cache_max_concurrency
+            if engine.get_num_unfinished_requests() + len(unit.batches[0]) >= room:
+                self._drain()
             collected = (unit.histograms, unit.moments, unit.moment_start, unit.moment_stride)
             self.llm.collective_rpc("begin_unit", args=collected)
             for batch in unit.batches:
@@ -58,14 +64,25 @@ class Replica:
                     engine.step()
                     tokens += len(chunk)
                     yield tokens
-            for _ in range(unit.tokens + _IDLE_STEPS):
-                if not engine.has_unfinished_requests():
-                    return list(self.llm.collective_rpc("read_unit", args=(self._remote,)))
-                engine.step()
-            raise RuntimeError(f"vLLM's scheduler did not finish unit {unit.index}")
+            self._step_while(self._has_unscheduled_tokens, most=unit.tokens + _IDLE_STEPS)
+            return list(self.llm.collective_rpc("read_unit", args=(self._remote,)))
 
     def close(self) -> None:
         shut_down(self.llm)
+
+    def _has_unscheduled_tokens(self) -> bool:
+        requests = self.llm.llm_engine.engine_core.engine_core.scheduler.requests.values()
+        return any(each.num_computed_tokens < each.num_prompt_tokens for each in requests)
+
+    def _drain(self) -> None:
+        self._step_while(self.llm.llm_engine.has_unfinished_requests, most=_IDLE_STEPS)
+
+    def _step_while(self, condition: Callable[[], bool], most: int) -> None:
+        for _ in range(most):
+            if not condition():
+                return
+            self.llm.llm_engine.step()
+        raise RuntimeError("vLLM's scheduler did not finish a unit")
 
     def _attach_hooks(self) -> None:
         if not self._has_hooks:

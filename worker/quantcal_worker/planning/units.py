@@ -19,8 +19,8 @@ _FEWEST_UNITS = 64
 
 MAX_BATCH_SAMPLES = 256
 
-MOMENT_TOKENS = 2**17
-"""The products of input channels are drawn from the samples of this many tokens."""
+MOMENT_TOKENS = 96_000
+"""The products of input channels are drawn from the units that start within so many tokens."""
 MOMENT_UNITS = 16
 """The most units that keep those products. Each stores about 0.1% of a dense model's size."""
 _ENOUGH_MOMENT_TOKENS = 24_000

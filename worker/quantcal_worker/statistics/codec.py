@@ -7,7 +7,6 @@ Channels are large and are read one site at a time, so each site has its own ten
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -93,7 +92,7 @@ def _fields(channels: Channels) -> dict[str, Array]:
 
 
 def _entry(observation: Observation) -> dict[str, Any]:
-    entry = asdict(observation.site) | {"bins": len(observation.histogram.bins)}
+    entry = vars(observation.site) | {"bins": len(observation.histogram.bins)}
     if observation.channels and observation.channels.first:
         entry["first_channel"] = observation.channels.first
     return entry

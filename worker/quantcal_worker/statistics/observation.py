@@ -79,14 +79,6 @@ class Observation:
     histogram: Histogram
     channels: Channels | None = None
 
-    @classmethod
-    def empty(
-        cls, site: Site, histogram: Histogram | None = None, channels: Channels | None = None
-    ) -> Self:
-        low = np.full(site.slots, np.inf, np.float32)
-        tokens = np.zeros(site.slots, np.int64)
-        return cls(site, low, -low, tokens, histogram or Histogram.empty(), channels)
-
     def merge(self, other: "Observation") -> "Observation":
         mine, theirs = self.channels, other.channels
         return replace(

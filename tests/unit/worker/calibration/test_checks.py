@@ -7,8 +7,8 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.calibration.checks import check_unit, without_idle_modules
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.plan.types import Unit
-from quantcal_worker.statistics.observation import Kind, Observation, Site
-from tests.support.channels import observation_of
+from quantcal_worker.statistics.observation import Kind, Site
+from tests.support.channels import observation_of, unseen
 
 LINEAR = "model.layers.0.mlp.down_proj"
 GATE_UP = "model.layers.0.mlp.experts.gate_up_proj"
@@ -32,6 +32,6 @@ def test_a_padded_token_among_the_experts_first_input_fails_the_unit_by_name():
 
 def test_only_a_linear_module_that_is_neither_called_nor_needed_is_left_out():
     kinds = {"idle": Kind.LINEAR, "needed": Kind.LINEAR, GATE_UP: Kind.EXPERTS, "keys": Kind.KV}
-    statistics = {name: Observation.empty(Site(name, kind)) for name, kind in kinds.items()}
+    statistics = {name: unseen(Site(name, kind)) for name, kind in kinds.items()}
     statistics[LINEAR] = observation_of(LINEAR, torch.ones(3, 16))
     assert list(without_idle_modules(statistics, ["needed"])) == ["needed", GATE_UP, "keys", LINEAR]

@@ -10,7 +10,8 @@ import torch
 from benchmarks.angelslim_peer import as_json, data_parallel, empty_stats, hooks, search
 from quantcal_api.spec import KvCalibration, KvSearch
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.statistics.artifacts import build_artifacts
 from quantcal_worker.statistics.observation import Kind, Site, merge
 
@@ -56,7 +57,7 @@ def ours(batches, granularity):
         observer.release()
         observer.observe_heads(f"{ATTENTION}.k_cache", seen.k)
         observer.observe_heads(f"{ATTENTION}.v_cache", seen.v)
-        return observer.read()
+        return observer.end()()
 
     settings = KvCalibration(granularity=granularity, search=KvSearch())
     return build_artifacts(reduce(merge, map(unit, batches)), settings)

@@ -7,12 +7,13 @@ import torch
 from quantcal_api.spec import Storage
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.observers import channels, torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.observation import Kind, Observation, Site, merge
 from quantcal_worker.storage import Folder
-from tests.support.channels import assert_stats_agree, observation_of
+from tests.support.channels import assert_stats_agree, observation_of, unseen
 
 LINEAR = "model.layers.0.mlp.down_proj"
 GATE_UP, DOWN = (f"model.layers.0.mlp.experts.{name}_proj" for name in ("gate_up", "down"))
@@ -78,11 +79,8 @@ def test_the_experts_first_input_counts_each_token_once(stored):
     assert_stats_agree(stats, values, 40)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-2)])
-def test_each_expert_has_its_own_mean_square_without_padding_or_overflow(
-    stored, monkeypatch, dtype, tolerance
-):
-    monkeypatch.setattr(channels, "_VALUES_AT_ONCE", 7 * 16)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_each_expert_has_its_own_mean_square_without_padding_or_overflow(stored, dtype):
     values = (1000 * torch.randn(60, 16, generator=torch.Generator().manual_seed(0))).to(dtype)
     ids = torch.tensor([0, 3, 3, -1, 1, 0]).repeat(10)
     values[ids < 0] = torch.nan
@@ -93,7 +91,7 @@ def test_each_expert_has_its_own_mean_square_without_padding_or_overflow(
     assert not stats.mean_square[2].any()
     for expert in (0, 1, 3):
         expected = values[ids == expert].double().square().mean(0)
-        np.testing.assert_allclose(stats.mean_square[expert], expected, rtol=tolerance)
+        np.testing.assert_allclose(stats.mean_square[expert], expected, rtol=1e-5)
 
 
 def test_a_held_tensor_gives_its_channels_and_not_its_extremes(stored):
@@ -104,7 +102,7 @@ def test_a_held_tensor_gives_its_channels_and_not_its_extremes(stored):
     observer.begin(histograms=False, hessian=True)
     observer.hold(values)
     observer.observe_rows(LINEAR, values)
-    assert_stats_agree(stored(observer.read()[LINEAR]).read(LINEAR), values, 30)
+    assert_stats_agree(stored(observer.end()()[LINEAR]).read(LINEAR), values, 30)
 
 
 def test_a_drafts_site_is_read_by_its_name_in_the_checkpoint_and_never_hides_the_main_models(
@@ -122,7 +120,7 @@ def test_a_drafts_site_is_read_by_its_name_in_the_checkpoint_and_never_hides_the
 
 def test_the_reader_is_empty_without_the_file_or_the_statistics(tmp_path, stored):
     assert LINEAR not in ChannelFile(Folder.open(str(tmp_path / "absent"), Storage()))
-    assert LINEAR not in stored(Observation.empty(Site(LINEAR, Kind.LINEAR)))
+    assert LINEAR not in stored(unseen(Site(LINEAR, Kind.LINEAR)))
 
 
 def test_the_reader_refuses_a_file_that_is_cut_short(tmp_path, stored):

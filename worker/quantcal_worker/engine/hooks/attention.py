@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from quantcal_worker.engine.hooks.base import Hook, HookContext
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.model.names import cache_key
 from quantcal_worker.model.tensor_parallel import heads_of_rank

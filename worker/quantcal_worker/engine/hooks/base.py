@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from quantcal_worker.engine.modules import decoder_modules
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
 from quantcal_worker.engine.observers.channels import ChannelShard
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.engine.patches import Patches
 from quantcal_worker.model.families import family_of
 from quantcal_worker.model.families.base import Family

@@ -1,53 +1,16 @@
 """Accumulates the statistics of every site on one tensor-parallel rank, in constant memory."""
 
 import itertools
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.channels import ChannelAccumulator, ChannelShard
-from quantcal_worker.statistics.observation import (
-    PATTERNS,
-    Histogram,
-    Observation,
-    Site,
-    Statistics,
-)
-
-
-@dataclass(frozen=True)
-class SiteShard:
-    """The part of a site that one tensor-parallel rank sees."""
-
-    site: Site
-    slots: range
-    counts_tokens: bool = True
-    """Whether this rank counts tokens. Where ranks see the same tokens, only one counts them."""
-    mirrors: str | None = None
-    """The site whose statistics this one takes, in place of its own."""
-    channels: ChannelShard | None = None
-
-
-@dataclass
-class _Accumulator:
-    shard: SiteShard
-    rows: slice
-    """The site's rows in the observer's tables. `bounds` and `routed` are views of those rows."""
-    bounds: torch.Tensor
-    routed: torch.Tensor
-    """The tokens routed to each expert, which are counted on the device."""
-    tokens: int = 0
-    """The tokens that every slot saw, which are counted on the host."""
-    histogram: torch.Tensor | None = None
-    channels: ChannelAccumulator | None = None
-    first_seen: float = math.inf
-    """When the site first saw a tensor. Results are sorted by this, as in the forward pass."""
+from quantcal_worker.engine.observers.channels import ChannelAccumulator
+from quantcal_worker.engine.observers.tally import Accumulator, SiteShard, Tally
+from quantcal_worker.statistics.observation import Statistics
 
 
 class _Reduced(NamedTuple):
@@ -68,28 +31,12 @@ def kernels_for(device: torch.device) -> ModuleType:
 
 
 class ActivationObserver:
-    """Hooks call the `observe_` methods between `begin` and `read`. Only `read` waits."""
+    """Hooks call the `observe_` methods between `begin` and `end`. No method waits."""
 
     def __init__(
         self, shards: Iterable[SiteShard], device: torch.device, kernels: ModuleType
     ) -> None:
-        shards = list(shards)
-        self._kernels = kernels
-        slots = sum(len(shard.slots) for shard in shards)
-        self._bounds = torch.empty(slots, 2, dtype=torch.float32, device=device)
-        self._routed = torch.empty(slots, dtype=torch.int32, device=device)
-        self._histograms: torch.Tensor | None = None
-        self._accumulators: dict[str, _Accumulator] = {}
-        start = 0
-        for shard in shards:
-            rows = slice(start, start := start + len(shard.slots))
-            accumulator = _Accumulator(shard, rows, self._bounds[rows], self._routed[rows])
-            self._accumulators[shard.site.name] = accumulator
-        self._with_histograms = [
-            accumulator
-            for accumulator in self._accumulators.values()
-            if accumulator.shard.site.pattern_type and not accumulator.shard.mirrors
-        ]
+        self._shards, self._device, self._kernels = list(shards), device, kernels
         self._calls = itertools.count()
         self._held: _Reduced | None = None
         self.begin(histograms=False)
@@ -98,22 +45,12 @@ class ActivationObserver:
         self, *, histograms: bool, hessian: bool = False, start: int = 0, stride: int = 1
     ) -> None:
         """Starts a unit, and forgets everything that was seen before, warm-up passes included."""
-        self._bounds[:, 0], self._bounds[:, 1] = torch.inf, -torch.inf
-        self._routed.zero_()
-        for accumulator in self._accumulators.values():
-            accumulator.tokens, accumulator.histogram = 0, None
+        self._tally = Tally(self._shards, self._device, histograms=histograms)
+        for accumulator in self._tally.accumulators.values():
             if channels := accumulator.shard.channels:
                 accumulator.channels = ChannelAccumulator(
                     channels, hessian=hessian, start=start, stride=stride
                 )
-        self._histograms = None
-        if histograms and self._with_histograms:
-            heads = [len(accumulator.shard.slots) for accumulator in self._with_histograms]
-            self._histograms = self._routed.new_zeros(sum(heads), PATTERNS)
-            for accumulator, histogram in zip(
-                self._with_histograms, self._histograms.split(heads), strict=True
-            ):
-                accumulator.histogram = histogram
 
     def hold(self, values: torch.Tensor, *, channels: bool = False) -> None:
         """Reads once a tensor that several sites take, which must not change until `release`."""
@@ -147,7 +84,8 @@ class ActivationObserver:
             return
         channels = accumulator.channels
         if channels and channels.by_expert:
-            channels.add_squares(rows, ids, len(accumulator.routed))
+            if (squares := channels.squares_for(rows, len(accumulator.routed))) is not None:
+                self._kernels.add_squares(rows, ids, squares)
             channels = None
         extremes = self._take_held(rows, channels)
         if extremes is None:
@@ -165,35 +103,12 @@ class ActivationObserver:
         if len(heads):
             self._kernels.observe_heads(heads, accumulator.bounds, accumulator.histogram)
 
-    def read(self) -> Statistics:
-        """Waits for the device and returns the statistics. Other ranks' slots come back empty."""
-        routed = self._routed.cpu().numpy()
-        channels = {
-            name: accumulator.channels.read(routed[accumulator.rows])
-            for name, accumulator in self._accumulators.items()
-            if accumulator.channels
-        }
-        # This copy also waits for those of the channels. Adding 0 turns -0.0 into 0.0.
-        bounds = self._bounds.cpu().numpy() + 0
-        histograms = self._read_histograms()
-        statistics: Statistics = {}
-        for name, accumulator in sorted(
-            self._accumulators.items(), key=lambda item: item[1].first_seen
-        ):
-            shard, site = accumulator.shard, accumulator.shard.site
-            if shard.mirrors in statistics:
-                statistics[name] = replace(statistics[shard.mirrors], site=site, channels=None)
-                continue
-            observation = Observation.empty(site, histograms.get(name), channels.get(name))
-            statistics[name] = observation
-            own_slots = slice(shard.slots.start, shard.slots.stop)
-            observation.low[own_slots], observation.high[own_slots] = bounds[accumulator.rows].T
-            if shard.counts_tokens:
-                observation.tokens[own_slots] = accumulator.tokens + routed[accumulator.rows]
-        return statistics
+    def end(self) -> Callable[[], Statistics]:
+        """Ends the unit. The result waits for the device, and returns the unit's statistics."""
+        return self._tally.start_reading()
 
-    def _accumulator(self, name: str) -> _Accumulator:
-        accumulator = self._accumulators[name]
+    def _accumulator(self, name: str) -> Accumulator:
+        accumulator = self._tally.accumulators[name]
         accumulator.first_seen = min(accumulator.first_seen, next(self._calls))
         return accumulator
 
@@ -208,24 +123,6 @@ class ActivationObserver:
                 return None
             channels.amax_for(rows).clamp_(min=held.amax)
         return held.extremes
-
-    def _read_histograms(self) -> dict[str, Histogram]:
-        if self._histograms is None:
-            return {}
-        # The histograms are compacted on the device, as about one pattern in fifteen occurs.
-        flat = self._histograms.flatten()
-        occupied = flat.nonzero().flatten()
-        bins, counts = occupied.int().cpu().numpy(), flat[occupied].cpu().numpy()
-        histograms, first_row = {}, 0
-        for accumulator in self._with_histograms:
-            own_slots = accumulator.shard.slots
-            edges = np.array([first_row, first_row + len(own_slots)], np.int32) * PATTERNS
-            part = slice(*bins.searchsorted(edges))
-            histograms[accumulator.shard.site.name] = Histogram(
-                bins[part] + (own_slots.start - first_row) * PATTERNS, counts[part].astype(np.int64)
-            )
-            first_row += len(own_slots)
-        return histograms
 
 
 def _as_rows(values: torch.Tensor) -> torch.Tensor:

@@ -36,6 +36,12 @@ def observe_routed(
     counts += experts.bincount(minlength=len(counts))
 
 
+def add_squares(values: torch.Tensor, ids: torch.Tensor, squares: torch.Tensor) -> None:
+    """Adds each row's squares to those of its expert. `ids` is [rows, 1], where -1 is padding."""
+    real = ids[:, 0] >= 0
+    squares.index_add_(0, ids[real, 0], values[real].float().square())
+
+
 def observe_heads(
     values: torch.Tensor, bounds: torch.Tensor, histogram: torch.Tensor | None
 ) -> None:

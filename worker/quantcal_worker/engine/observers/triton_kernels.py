@@ -8,14 +8,15 @@ import triton.language as tl
 
 from quantcal_worker.engine.observers import triton_histogram
 
-# These sizes were tuned on an H100. See docs/performance.md.
+# These sizes were tuned on an H100 and an H200. A program of one warp reduces without barriers.
 _TILE_VALUES = 2048
 _TALLEST_TILE = 128
 _HEAD_TILE_VALUES = 4096
 _IDS_AT_ONCE = 2048
 _HEAD_ROWS = 256
 
-_CHANNEL_ROWS, _CHANNEL_TILE = 256, (8, 256)
+_CHANNEL_ROWS, _CHANNEL_TILE = 64, (4, 256)
+_SQUARES_TILE = (64, 128)
 
 
 def observe_rows(values: torch.Tensor, bounds: torch.Tensor) -> None:
@@ -47,6 +48,16 @@ def observe_routed(
     bins = max(32, triton.next_power_of_2(len(counts) + 1))
     arguments = (ids.contiguous(), bounds, counts, choices, lanes, counted, bins)
     _launch_on_rows(_routed_kernel, values, *arguments)
+
+
+def add_squares(values: torch.Tensor, ids: torch.Tensor, squares: torch.Tensor) -> None:
+    """Each program sums some columns of one expert's rows, in an order that never varies."""
+    values = _with_adjacent_columns(values)
+    experts, width = squares.shape
+    chosen, order = ids.flatten().short().sort(stable=True)
+    edges = torch.searchsorted(chosen, torch.arange(experts + 1, device=ids.device))
+    grid = (triton.cdiv(width, _SQUARES_TILE[1]), experts)
+    _squares_kernel[grid](values, order, edges, squares, values.stride(0), width, *_SQUARES_TILE)
 
 
 def observe_heads(
@@ -83,7 +94,7 @@ def _launch_on_rows(kernel: Any, values: torch.Tensor, *arguments: Any) -> None:
     columns = min(max(width & -width, 128), triton.next_power_of_2(width), _TILE_VALUES)
     rows = min(_TILE_VALUES // columns, _TALLEST_TILE)
     grid = (triton.cdiv(tokens, rows),)
-    kernel[grid](values, tokens, values.stride(0), width, rows, columns, *arguments)
+    kernel[grid](values, tokens, values.stride(0), width, rows, columns, *arguments, num_warps=1)
 
 
 def _launch_on_channels(values: torch.Tensor, *results: torch.Tensor | None) -> None:
@@ -92,7 +103,7 @@ def _launch_on_channels(values: torch.Tensor, *results: torch.Tensor | None) -> 
     tokens, width = values.shape
     grid = (triton.cdiv(width, _CHANNEL_TILE[1]), triton.cdiv(tokens, _CHANNEL_ROWS))
     sizes = (tokens, values.stride(0), width, _CHANNEL_ROWS, *_CHANNEL_TILE)
-    _channels_kernel[grid](values, *results, *sizes)
+    _channels_kernel[grid](values, *results, *sizes, num_warps=1)
 
 
 @triton.jit
@@ -242,6 +253,32 @@ def _routed_kernel(
         tally = tl.histogram(tl.where(chosen >= 0, chosen, bins - 1), bins)
         slots = tl.arange(0, bins)
         tl.atomic_add(counts + slots, tally, mask=(tally > 0) & (slots < bins - 1), sem="relaxed")
+
+
+@triton.jit
+def _squares_kernel(
+    values: tl.tensor,
+    order: tl.tensor,
+    edges: tl.tensor,
+    squares: tl.tensor,
+    stride: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1)
+    columns = tl.program_id(0) * tile_columns + tl.arange(0, tile_columns)
+    first, end = tl.load(edges + expert), tl.load(edges + expert + 1)
+    sums = tl.zeros((tile_rows, tile_columns), tl.float32)
+    while first < end:
+        places = first + tl.arange(0, tile_rows)[:, None]
+        rows = tl.load(order + places, mask=places < end)
+        used = (places < end) & (columns[None, :] < width)
+        tile = tl.load(values + rows * stride + columns[None, :], mask=used, other=0).to(tl.float32)
+        sums += tile * tile
+        first += tile_rows
+    squares += expert * width + columns
+    tl.store(squares, tl.load(squares, columns < width) + tl.sum(sums, 0), mask=columns < width)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["bounds"])

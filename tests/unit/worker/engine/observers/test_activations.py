@@ -8,8 +8,9 @@ import torch
 
 from quantcal_worker.calibration.checks import check_unit
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.engine.observers.activations import ActivationObserver, SiteShard
+from quantcal_worker.engine.observers.activations import ActivationObserver
 from quantcal_worker.engine.observers.channels import ChannelShard
+from quantcal_worker.engine.observers.tally import SiteShard
 from quantcal_worker.plan.types import Unit
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Kind, Site, merge
@@ -50,7 +51,7 @@ def test_the_observer_holds_as_much_after_50_batches_as_after_2():
             observer.observe_routed("e", values, torch.arange(16)[:, None] % 4)
             observer.release()
             observer.observe_heads("k", values)
-        assert observer.read()["x"].tokens == 16 * batches
+        assert observer.end()()["x"].tokens == 16 * batches
         return reachable(observer)
 
     assert held_after(50) == held_after(2)
@@ -92,7 +93,7 @@ def test_each_tensor_is_read_once_and_another_is_not_taken_for_the_held_one(chan
     observer.observe_routed("routed", held, torch.zeros(len(held), 1, dtype=torch.int32))
     observer.observe_rows("other", other)
     assert kernels.widths == [WIDTH, 2, 2, WIDTH]
-    for seen, values in zip(observer.read().values(), (held, held, other), strict=True):
+    for seen, values in zip(observer.end()().values(), (held, held, other), strict=True):
         assert (seen.low, seen.high) == (values.min().item(), values.max().item())
         if channels:
             assert seen.channels.amax.tolist() == values.abs().amax(0).tolist()
@@ -106,7 +107,7 @@ def test_the_products_are_of_every_fifth_token_however_the_tokens_arrive(pieces)
     observer.begin(histograms=False, hessian=True, start=3, stride=5)
     for piece in values.split(pieces):
         observer.observe_rows("x", piece)
-    seen, taken = observer.read()["x"], values[[3, 8, 13, 18]]
+    seen, taken = observer.end()()["x"], values[[3, 8, 13, 18]]
     np.testing.assert_allclose(
         seen.channels.hessian.mean_blocks()[0], taken.T @ taken / 4, atol=1e-4
     )
