@@ -22,6 +22,7 @@ LLAMA_3_8B = {
     "num_attention_heads": 32,
     "num_hidden_layers": 32,
     "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
     "vocab_size": 128256,
 }
 

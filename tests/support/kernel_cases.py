@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from quantcal_api.schemes import QuantDType
 from quantcal_worker.engine.observers import torch_kernels
+from quantcal_worker.quantization.algorithms import gptq, triton_feedback
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -119,3 +121,20 @@ class KernelCases:
             assert not ranges.isfinite().all(1).any()
             assert (~amax.isfinite()).nonzero().tolist() == [[0, 64 + 7], [1, 64 + 7]]
             assert heads.isfinite().all(1).tolist() == [True, False]
+
+    @pytest.mark.parametrize("dtype", [QuantDType.FP8, QuantDType.INT8, QuantDType.INT4])
+    @pytest.mark.parametrize("scale_shape", [(1, 1, 1), (1, 1, 37), (2, 24, 37)])
+    def test_error_feedback_agrees(self, device, dtype, scale_shape):
+        """The numbers have few bits, so that no sum is rounded, and many fall on ties."""
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(low, high, *shape):
+            return torch.randint(low, high, shape, generator=generator).float()
+
+        work = draw(-40, 40, 2, 24, 37) * 2 ** draw(-10, 5, 2, 1, 37)
+        scales, shares = 2 ** draw(-1, 2, *scale_shape), draw(-2, 3, 2, 24, 24) / 4
+        work[1, 5, 3] = torch.nan
+        on_device = (each.to(device) for each in (work, scales, shares))
+        ours = triton_feedback.take_turns(*on_device, dtype).cpu()
+        expected = gptq.take_turns(work, scales, shares, dtype)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)

@@ -48,7 +48,9 @@ def load(folder, **settings):
     """Returns the model of the class that the config names, in float32."""
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
     model_class = getattr(transformers, architecture)
-    return model_class.from_pretrained(folder, **{"dtype": torch.float32} | settings)
+    # On a GPU, transformers would otherwise fetch kernels from the Hub.
+    plain = {"dtype": torch.float32, "use_kernels": False}
+    return model_class.from_pretrained(folder, **plain | settings)
 
 
 def observe(folder, samples):

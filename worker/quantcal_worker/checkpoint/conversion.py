@@ -34,7 +34,7 @@ _CHUNK_ROW_MULTIPLE: Final = 128
 class Task(NamedTuple):
     run: Callable[[], list[NamedTensor]]
     size: int
-    """The bytes that it reads."""
+    """The bytes that it reads, or a quarter of those that it moves to a GPU, which has room."""
 
 
 class _Fitted(NamedTuple):
@@ -67,7 +67,8 @@ class LayerConverter:
                 yield Task(partial(self._copy, name, rows), size)
         for module in self._layer.modules:
             size = sum(tensors[f"{member}.weight"].size for member in module.members)
-            yield Task(partial(self._quantize, module), size)
+            on_gpu = self._compute.device.type == "cuda"
+            yield Task(partial(self._quantize, module), size // 4 if on_gpu else size)
 
     def _copy(self, name: str, rows: range | None) -> list[NamedTensor]:
         values = self._smoothing.folded(name, self._weights.load(name, rows))

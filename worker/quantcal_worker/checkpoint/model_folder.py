@@ -7,14 +7,15 @@ receipts into the lock, where verification finds them. Writing config.json publi
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Self
+from typing import Final, Self
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.digests import digest, digest_of_bytes
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.lookahead import made_ahead, map_ahead
 from quantcal_worker.model.config import CONFIG
 from quantcal_worker.model.source import INDEX
 from quantcal_worker.plan.types import RunId
@@ -23,6 +24,8 @@ from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.storage import Folder
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.output_dir import OutputDir, OutputLock
+
+_PIECES_AHEAD: Final = 4
 
 
 class _Receipt(ApiModel):
@@ -135,22 +138,28 @@ class ModelFolder:
     def write(self, file: str, content: Iterable[bytes | memoryview]) -> None:
         """Streams a file. Its receipt is stored after its last byte, just before it appears."""
 
-        def hashed_content() -> Iterator[bytes | memoryview]:
-            total, size = hashlib.sha256(), 0
-            with ThreadPoolExecutor(1) as hasher:
-                hashed = hasher.submit(total.update, b"")
-                for piece in content:
-                    # Each piece is hashed while it is written, and while the next one is made.
-                    hashed.result()
-                    hashed = hasher.submit(total.update, piece)
-                    size += len(piece)
-                    yield piece
+        total = hashlib.sha256()
+
+        def hashed(piece: bytes | memoryview) -> bytes | memoryview:
+            total.update(piece)
+            return piece
+
+        def with_receipt(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+            size = 0
+            for piece in pieces:
+                size += len(piece)
+                yield piece
             # A large file takes minutes to write, and appears only after this check.
             self.require_lock()
             receipt = _Receipt(size=size, sha256=total.hexdigest())
             self.receipts.write(f"{file}.json", receipt.model_dump_json().encode())
 
-        self.folder.write_stream(file, hashed_content())
+        # Making, hashing and writing each have a thread, since they take about as long.
+        with (
+            closing(made_ahead(content, _PIECES_AHEAD)) as made,
+            closing(map_ahead(hashed, made, threads=1, most=_PIECES_AHEAD)) as pieces,
+        ):
+            self.folder.write_stream(file, with_receipt(pieces))
         try:
             self.require_lock()
         except StageError as error:

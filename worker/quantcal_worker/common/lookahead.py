@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import repeat
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -32,3 +34,11 @@ def map_ahead(
             ahead.append((pool.submit(work, item), size(item)))
         while ahead:
             yield ahead.popleft()[0].result()
+
+
+def made_ahead(items: Iterable[_Item], most: int) -> Generator[_Item, None, None]:
+    """Yields the items, none of which may be None, while a thread makes the next `most`."""
+    source = repeat(iter(items))
+    with closing(map_ahead(lambda each: next(each, None), source, threads=1, most=most)) as made:
+        while (item := next(made)) is not None:
+            yield item

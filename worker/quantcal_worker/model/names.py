@@ -5,6 +5,7 @@ A site is a place where calibration observes the model, and its name is a key in
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import Final
 
 from quantcal_api.schemes import ModuleKind
@@ -137,6 +138,7 @@ def cache_site(attention: str, side: str) -> str:
     return cache_key(f"{module_key(attention)}.attn", side)
 
 
+@cache
 def module_key(name: str) -> str:
     """Returns the one spelling of a name in a checkpoint, in the engine or in the artifacts.
 

@@ -56,7 +56,7 @@ def as_safetensors(
         left -= len(content)
         if name != expected or left < 0 or tensor.dtype != entries[name].dtype:
             raise RuntimeError(f"{name} is not what the file's header promised")
-        parts = (part.cpu().numpy().data for part in content.split(_FETCHED_AT_ONCE))
+        parts = (_on_host(part) for part in content.split(_FETCHED_AT_ONCE))
         if name in held:
             held[name].extend(parts)
         else:
@@ -65,6 +65,13 @@ def as_safetensors(
         raise RuntimeError(f"the file's tensors ended early, at {expected}")
     for contents in held.values():
         yield from contents
+
+
+def _on_host(content: torch.Tensor) -> memoryview:
+    if content.is_cuda:
+        # Pinned memory is used again, and so is several times as fast as fresh pages are.
+        content = torch.empty_like(content, device="cpu", pin_memory=True).copy_(content)
+    return content.numpy().data
 
 
 def _header(entries: Mapping[str, TensorMeta]) -> memoryview:

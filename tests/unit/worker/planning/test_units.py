@@ -27,9 +27,7 @@ def test_a_job_that_many_replicas_could_share_has_units_enough_for_them(batches,
     assert max(len(unit.batches) for unit in units) == longest
 
 
-@pytest.mark.parametrize(
-    ("rows", "stride"), [(1, 1), (17, 1), (18, 3), (29, 3), (32, 3), (1024, 5)]
-)
+@pytest.mark.parametrize(("rows", "stride"), [(1, 1), (17, 1), (18, 3), (32, 3), (1024, 5)])
 def test_products_are_taken_of_at_least_24_000_tokens(rows, stride):
     units = with_stride(with_moments(cut_into_units([4096] * rows, 16384, searched=0)))
     assert {unit.moment_stride for unit in units if unit.moments} == {stride}

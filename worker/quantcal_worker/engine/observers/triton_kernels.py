@@ -94,7 +94,8 @@ def _launch_on_rows(kernel: Any, values: torch.Tensor, *arguments: Any) -> None:
     columns = min(max(width & -width, 128), triton.next_power_of_2(width), _TILE_VALUES)
     rows = min(_TILE_VALUES // columns, _TALLEST_TILE)
     grid = (triton.cdiv(tokens, rows),)
-    kernel[grid](values, tokens, values.stride(0), width, rows, columns, *arguments, num_warps=1)
+    sizes = (tokens, values.stride(0), width, rows, columns)
+    kernel[grid](values, *sizes, *arguments, num_warps=1 if columns > 128 else 4)
 
 
 def _launch_on_channels(values: torch.Tensor, *results: torch.Tensor | None) -> None:

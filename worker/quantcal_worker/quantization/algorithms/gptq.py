@@ -53,17 +53,25 @@ class BlockGptq:
         return cls(order.to(device), error_weights.float().contiguous().to(device))
 
     def round(self, weight: torch.Tensor, scales: torch.Tensor, dtype: QuantDType) -> torch.Tensor:
-        # [blocks, width, rows]. Each turn replaces one column's weights with their errors.
         work = weight.T[self.order]
-        shared = scales.shape[1] == 1
-        scales = scales.T if shared else scales.T[self.order]
-        stored = torch.empty_like(work)
-        for turn in range(work.shape[1]):
-            here = slice(turn, turn + 1)
-            scale = scales if shared else scales[:, here]
-            target = torch.baddbmm(
-                work[:, here], self.error_weights[:, here, :turn], work[:, :turn]
-            )
-            stored[:, here] = rounded = nearest(target.div_(scale), dtype)
-            work[:, here].addcmul_(rounded, scale, value=-1)
+        scales = scales.T[None] if scales.shape[1] == 1 else scales.T[self.order]
+        stored = take_turns(work, scales, self.error_weights, dtype)
         return stored.flatten(0, 1)[self.order.flatten().argsort()].T
+
+
+def take_turns(
+    work: torch.Tensor, scales: torch.Tensor, error_weights: torch.Tensor, dtype: QuantDType
+) -> torch.Tensor:
+    """Rounds `work`, which is [blocks, width, rows] and is used up. `scales` broadcasts to it."""
+    if work.is_cuda:
+        from quantcal_worker.quantization.algorithms import triton_feedback
+
+        return triton_feedback.take_turns(work, scales, error_weights, dtype)
+    stored, scales = torch.empty_like(work), scales.expand_as(work)
+    # Each turn replaces one column's weights with their errors.
+    for turn in range(work.shape[1]):
+        here = slice(turn, turn + 1)
+        target = torch.baddbmm(work[:, here], error_weights[:, here, :turn], work[:, :turn])
+        stored[:, here] = rounded = nearest(target.div_(scales[:, here]), dtype)
+        work[:, here].addcmul_(rounded, scales[:, here], value=-1)
+    return stored
