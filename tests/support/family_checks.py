@@ -28,6 +28,7 @@ class FamilyRuns:
     def __init__(self, family, folder, **sections):
         self.family, self._folder = family, folder
         self.device = sections.get("engine", {}).get("device", "cpu")
+        self.serving_arguments = sections.get("verification", {}).get("args", {})
         self.source = write_modern_model(folder / "source", family)
         self.plain = dequantized(self.source, folder / "plain") if "fp" in family else self.source
         self._sections, self._outputs = sections, {}
@@ -105,7 +106,8 @@ class FamilyChecks:
         if not MODERN[runs.family].processor:
             pytest.skip("the family has no tower")
         folder = runs.output(scheme) / "model"
-        assert image_divergence(folder, runs.plain, runs.device) < 2 * SCHEMES[scheme]
+        kl = image_divergence(folder, runs.plain, runs.device, **runs.serving_arguments)
+        assert kl < 2 * SCHEMES[scheme]
 
 
 def _follow_the_manual(monkeypatch):
