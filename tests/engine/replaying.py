@@ -48,6 +48,9 @@ class ReplayingReplica:
         yield unit.tokens
         return [(self.folder / "recorded" / str(unit.index)).read_bytes()]
 
+    def finish(self):
+        """No step is ever left."""
+
 
 class ReplayingRank(Rank):
     def __init__(self, job):

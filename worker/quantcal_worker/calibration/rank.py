@@ -85,11 +85,15 @@ class Rank:
             store = partial(self._store, unit, results)
         else:
             store = partial(unit.store, unit.measure(self.replica.without_hooks()))
-        self.flush()
+        self._wait_for_store()
         self._storing = self._background.submit(store)
 
     def flush(self) -> None:
-        """Waits until the last unit is stored, and raises whatever storing it raised."""
+        """Waits until the last unit is stored, and raises whatever running or storing it raised."""
+        self.replica.finish()
+        self._wait_for_store()
+
+    def _wait_for_store(self) -> None:
         storing, self._storing = self._storing, None
         if storing:
             storing.result()

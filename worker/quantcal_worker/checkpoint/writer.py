@@ -22,7 +22,7 @@ from quantcal_worker.storage.tensor_stream import NamedTensor, TensorMeta, as_sa
 
 _THREADS: Final = 4
 _BYTES_AHEAD: Final = 384 * 2**20
-"""The most source bytes that are read and not yet written, unless one task is larger."""
+"""The most that the tasks under way may add up to in `Task.size`, unless one is larger."""
 
 _END_OF_FILE: Final = Task(run=list, size=0)
 """This is the only task that gives no tensors, and so it marks where a shard ends."""

@@ -65,7 +65,17 @@ class Replica:
                     tokens += len(chunk)
                     yield tokens
             self._step_while(self._has_unscheduled_tokens, most=unit.tokens + _IDLE_STEPS)
-            return list(self.llm.collective_rpc("read_unit", args=(self._remote,)))
+            if self._remote:
+                # After one worker has failed, the others may never answer another call.
+                self._drain()
+                return list(self.llm.collective_rpc("read_unit", args=(True,)))
+            [read] = self.llm.collective_rpc("read_unit", args=(False,))
+            return [explained_run()(read)]
+
+    def finish(self) -> None:
+        """Waits for the last step, and raises its error."""
+        with explained_run():
+            self._drain()
 
     def close(self) -> None:
         shut_down(self.llm)

@@ -22,7 +22,8 @@ _REFUSED = {
         decode_context_parallel_size prefill_context_parallel_size""",
     "would change the planned batches": """
         max_num_seqs max_model_len enable_chunked_prefill scheduler_cls
-        long_prefill_token_threshold speculative_config spec_method spec_model""",
+        long_prefill_token_threshold speculative_config spec_method spec_model
+        async_scheduling_depth max_num_active_seqs max_num_scheduled_tokens watermark""",
     "would run code without model.trustRemoteCode": """
         logits_processors reasoning_parser_plugin io_processor_plugin logging_config""",
     "is set from the job's other fields": """

@@ -94,6 +94,8 @@ class Tally:
         with_channels = {name: a.channels for name, a in self.accumulators.items() if a.channels}
         tokens = {name: routed[self.accumulators[name].rows] for name in with_channels}
         channels = read_channels(with_channels, tokens)
+        for accumulator in self.accumulators.values():
+            accumulator.channels = None  # The next unit takes over their memory.
         copied = None
         if self._bounds.is_cuda:
             copied = torch.cuda.Event(blocking=True)
