@@ -120,6 +120,13 @@ _INT8_TENSOR: Final = QuantizationArgs(dtype=QuantDType.INT8, strategy="tensor")
 _INT8_CHANNEL: Final = _INT8_TENSOR.replace(strategy="channel")
 _INT8_TOKEN: Final = _INT8_TENSOR.replace(strategy="token", dynamic=True)
 _INT4_GROUP: Final = QuantizationArgs(dtype=QuantDType.INT4, strategy="group")
+_NVFP4: Final = QuantizationArgs(
+    dtype=QuantDType.FP4, strategy="tensor_group", group_size=16, scale_dtype="float8_e4m3fn"
+)
+_MXFP4: Final = QuantizationArgs(
+    dtype=QuantDType.FP4, strategy="group", group_size=32, scale_dtype="float8_e8m0fnu"
+)
+_MXFP8: Final = _MXFP4.replace(dtype=QuantDType.FP8)
 _INT8_DYNAMIC: Final = _scheme(_INT8_CHANNEL, _INT8_TOKEN)
 
 _EIGHT_BITS: Final = Limits(max_kl=0.15, max_perplexity_increase=0.15)

@@ -21,6 +21,7 @@ from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
 from quantcal_worker.quantization.formats.base import Quantized
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.plan import FusedModule, Members
+from quantcal_worker.quantization.scale_search import search_scales
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.storage.safetensors import StoredTensor
@@ -79,19 +80,18 @@ class LayerConverter:
         weights = self._load_on_device(module.members)
         scale_dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
         amax = max(self._amax(member, weight) for member, weight in weights.items())
-        # With unequal scales in a fused module, vLLM would round the weights again at load.
-        shared = scaling.scale_for(torch.tensor([[amax]]), module.scheme.weights.dtype, scale_dtype)
+        allowed = scaling.WeightScales(module.scheme.weights, scale_dtype, amax)
         input_scale = self._input_scale(module, fitted.stats, scale_dtype)
 
         stored = []
         for member in module.members:
-            rounded = self._round(module, member, weights.pop(member), fitted, shared, scale_dtype)
+            rounded = self._round(module, member, weights.pop(member), fitted, allowed)
             linear, bias = layout.linear(module, member), None
             if linear.bias_dtype:
                 bias = self._smoothing.folded(
                     f"{member}.bias", self._weights.load(f"{member}.bias")
                 )
-            quantized = Quantized(*rounded, input_scale, bias)
+            quantized = Quantized(*rounded, input_scale, bias, allowed.global_scale)
             for suffix, spec in layout.format.tensors(linear).items():
                 try:
                     values = spec.make(quantized)
@@ -123,7 +123,7 @@ class LayerConverter:
             amax = float(stats.amax.max())
         else:
             amax = input_amax(self._ranges, module.name)
-        return scaling.input_scale(amax, args.dtype, scale_dtype)
+        return scaling.input_scale(amax, args, scale_dtype)
 
     def _round(
         self,
@@ -131,23 +131,20 @@ class LayerConverter:
         member: str,
         weight: torch.Tensor,
         fitted: _Fitted,
-        tensor_scale: torch.Tensor,
-        scale_dtype: torch.dtype,
+        allowed: scaling.WeightScales,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the quantized values, which are still on the device, and their scales."""
         args, device = module.scheme.weights, self._compute.device
-        importance = None
+        hessian = None
         if module.observer == "mse" and fitted.stats:
-            importance = fitted.stats.mean_square.to(device)
+            hessian = fitted.stats.hessian_for_scales(args).to(device)
         values = torch.empty_like(weight, dtype=scaling.TORCH_DTYPES[args.dtype])
 
         def round_chunk(chunk: torch.Tensor, rows: slice) -> torch.Tensor:
-            if args.strategy == "tensor":
-                scales = tensor_scale.to(device)
-            elif importance is None:
-                scales = scaling.minmax_scales(chunk, args, scale_dtype)
+            if hessian is None:
+                scales = allowed.minmax(chunk)
             else:
-                scales = scaling.mse_scales(chunk, args, scale_dtype, importance)
+                scales = search_scales(chunk, allowed, hessian)
             expanded = scaling.expand(scales, args, *chunk.shape)
             rounded = fitted.algorithm.round(chunk, expanded, args.dtype)
             # The cast to an integer would hide a NaN that the algorithm has made.
@@ -155,7 +152,7 @@ class LayerConverter:
             return scales
 
         scales = self._map_chunks(round_chunk, member, weight)
-        return values, tensor_scale if args.strategy == "tensor" else torch.cat(scales).cpu()
+        return values, (scales[0] if args.strategy == "tensor" else torch.cat(scales)).cpu()
 
     def _load_on_device(self, members: Members) -> dict[str, torch.Tensor]:
         reader, device = self._weights.keeping_last_read(), self._compute.device

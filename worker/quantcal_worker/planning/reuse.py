@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS
+from quantcal_api.schemes import PRESETS, QuantDType
 from quantcal_api.spec import Calibration, Quantization, Spec
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError, and_more
@@ -112,7 +112,7 @@ class Reuse:
             problem = f"has no channel statistics of {missing[0]}"
         else:
             problem = "has no channel statistics"
-        if PRESETS[quantization.scheme].scheme.weights.dtype.is_float:
+        if PRESETS[quantization.scheme].scheme.weights.dtype is QuantDType.FP8:
             return  # Floats lose little by being rounded to the nearest.
         raise self._refusal(
             f"{problem}, which {quantization.scheme} needs: calibrate with `calibration.collect: "

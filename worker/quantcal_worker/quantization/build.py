@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS, ModuleKind, QuantizationScheme
+from quantcal_api.schemes import PRESETS, ModuleKind, QuantDType, QuantizationScheme
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import ModelConfig
@@ -84,8 +84,9 @@ class _Techniques:
     @classmethod
     def of(cls, quantization: Quantization, collected: CollectedStats) -> "_Techniques":
         dtype = PRESETS[quantization.scheme].scheme.weights.dtype
-        # A float's rounding error is in proportion to its value, so smoothing cannot lessen it.
-        helps = {"smoothing": not dtype.is_float, "clipping": dtype.num_bits < 8}
+        # FP8's rounding error is in proportion to the value, so smoothing cannot lessen it.
+        is_fp8 = dtype is QuantDType.FP8
+        helps = {"smoothing": not is_fp8, "clipping": dtype.num_bits < 8}
         helps["errorFeedback"] = True
         values, given = quantization.model_dump(), quantization.model_dump(exclude_unset=True)
         applied = [name for name in helps if values[name] and helps[name]]
@@ -99,8 +100,8 @@ class _Techniques:
             )
             applied = []
         if applied and collected.is_empty:
-            # Floats lose little by being rounded to the nearest, and integers may lose much.
-            if not dtype.is_float:
+            # FP8 loses little by being rounded to the nearest, and other types may lose much.
+            if not is_fp8:
                 raise StageError(
                     Cause.INVALID_SPEC,
                     f"{quantization.scheme} needs a dataset for its {' and '.join(applied)}. Add "
@@ -138,7 +139,7 @@ def _scheme(
     """The default group is the widest that divides the input of every quantized module."""
     preset = PRESETS[quantization.scheme]
     scheme = preset.scheme_for(quantization.format, kind)
-    if scheme.weights.strategy != "group":
+    if scheme.weights.strategy != "group" or scheme.weights.group_size:
         return scheme
     fitting = [size for size in preset.group_sizes if all(n % size == 0 for n in widths.values())]
     default = max(fitting, default=min(preset.group_sizes))

@@ -6,7 +6,9 @@ from typing import Final
 
 import torch
 
+from quantcal_api.schemes import QuantizationArgs
 from quantcal_worker.model.names import expert_number, site_of
+from quantcal_worker.quantization.scale_search import diagonal_blocks
 from quantcal_worker.statistics.channel_file import ChannelFile
 
 _PRIOR_TOKENS: Final = 32
@@ -24,6 +26,13 @@ class InputStats:
     tokens: int
     hessian_blocks: torch.Tensor | None = None
     """The diagonal blocks of the mean of x x^T."""
+
+    def hessian_for_scales(self, weights: QuantizationArgs) -> torch.Tensor:
+        """Returns a block for each group of FP4 weights if it can, and otherwise the diagonal."""
+        blocks, group = self.hessian_blocks, weights.group_size
+        if blocks is None or not (weights.dtype.is_float and group) or blocks.shape[1] % group:
+            return self.mean_square
+        return diagonal_blocks(blocks, group)
 
     def smoothed(self, scales: torch.Tensor) -> "InputStats":
         """Returns the statistics of the input once it is divided by these scales."""

@@ -1,6 +1,7 @@
 """Chooses the scales of weights and inputs, and rounds values to the nearest under them."""
 
 import math
+from dataclasses import dataclass
 from typing import Final
 
 import torch
@@ -10,6 +11,7 @@ from quantcal_api.schemes import QuantDType, QuantizationArgs
 
 TORCH_DTYPES: Final = {
     QuantDType.FP8: torch.float8_e4m3fn,
+    QuantDType.FP4: torch.float8_e4m3fn,
     QuantDType.INT8: torch.int8,
     QuantDType.INT4: torch.int8,
 }
@@ -17,7 +19,8 @@ TORCH_DTYPES: Final = {
 
 _SCALE_OF_ZEROS: Final = 2.0**-14
 """Any scale suits zeros, but loaders divide by it, and some keep only the largest of several."""
-_CLIPPING_RATIOS: Final = tuple(1 - step / 20 for step in range(10))
+_GROUP_SCALES: Final = (2.0**-6, 448.0)
+"""The range of NVFP4's group scales. Marlin takes a smaller one for zero."""
 
 
 def tile_shape(args: QuantizationArgs, rows: int, columns: int) -> tuple[int, int]:
@@ -44,36 +47,60 @@ def scale_for(amax: torch.Tensor, dtype: QuantDType, scale_dtype: torch.dtype) -
     return round_up(torch.where(scales > 0, scales, _SCALE_OF_ZEROS), scale_dtype)
 
 
-def input_scale(amax: float, dtype: QuantDType, scale_dtype: torch.dtype) -> torch.Tensor:
-    return scale_for(torch.tensor([amax], dtype=torch.float64), dtype, scale_dtype)
+def input_scale(amax: float, args: QuantizationArgs, scale_dtype: torch.dtype) -> torch.Tensor:
+    """With two levels, this is the global scale, under which the widest group's scale just fits."""
+    if args.strategy == "tensor_group":
+        amax /= _GROUP_SCALES[1]
+    return scale_for(torch.tensor([amax], dtype=torch.float64), args.dtype, scale_dtype)
 
 
-def minmax_scales(
-    weight: torch.Tensor, args: QuantizationArgs, scale_dtype: torch.dtype
-) -> torch.Tensor:
-    """Returns the scales under which each tile's largest weight just fits."""
-    rows, columns = weight.shape
-    height, width = tile_shape(args, rows, columns)
-    tiles = functional.pad(weight.abs(), (0, -columns % width, 0, -rows % height))
-    amax = tiles.view(len(tiles) // height, height, -1, width).amax((1, 3))
-    return scale_for(amax, args.dtype, scale_dtype)
+@dataclass(frozen=True)
+class WeightScales:
+    """The scales that one fused module's weights can have."""
+
+    args: QuantizationArgs
+    dtype: torch.dtype
+    """The type that the loader holds scales in, unless `args` names one."""
+    amax: float
+    """The largest weight of all the module's members."""
+
+    @property
+    def global_scale(self) -> float | None:
+        """The factor in every group's scale, where there are two levels.
+
+        As a power of two it has an exact reciprocal, which some formats store. It leaves room for
+        a group's scale to be 1.75 times what just fits.
+        """
+        if self.args.strategy != "tensor_group":
+            return None
+        least = (self.amax or 1) / self.args.dtype.max / 256
+        return float(2.0 ** math.ceil(math.log2(least)))
+
+    def round_up(self, scales: torch.Tensor) -> torch.Tensor:
+        """Returns the next scales that can be stored, with any global scale multiplied in."""
+        if unit := self.global_scale:
+            return _round_up_to_bits((scales / unit).clamp(*_GROUP_SCALES), 3) * unit
+        if self.args.scale_dtype == "float8_e8m0fnu":
+            return _round_up_to_bits(scales, 0)
+        return round_up(scales, self.dtype)
+
+    def minmax(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the scales under which each tile's largest weight just fits."""
+        if self.args.strategy == "tensor":
+            # With unequal scales in a fused module, vLLM would round the weights again at load.
+            amax = torch.tensor([[self.amax]], device=weight.device)
+        else:
+            rows, columns = weight.shape
+            height, width = tile_shape(self.args, rows, columns)
+            tiles = functional.pad(weight.abs(), (0, -columns % width, 0, -rows % height))
+            amax = tiles.view(len(tiles) // height, height, -1, width).amax((1, 3))
+        return self.round_up(scale_for(amax, self.args.dtype, torch.float32))
 
 
-def mse_scales(
-    weight: torch.Tensor, args: QuantizationArgs, scale_dtype: torch.dtype, importance: torch.Tensor
-) -> torch.Tensor:
-    """Returns the scales with the least error, weighted by column. Tiles must be one row high."""
-    _, width = tile_shape(args, *weight.shape)
-    tiles, importance = weight.view(len(weight), -1, width), importance.view(-1, width)
-    best = widest = minmax_scales(weight, args, scale_dtype)
-    least = torch.full_like(best, torch.inf)
-    for ratio in _CLIPPING_RATIOS:
-        scales = round_up(widest * ratio, scale_dtype)
-        steps = tiles / scales[..., None]
-        errors = nearest(steps, args.dtype).sub_(steps).square_().mul_(importance).sum(-1)
-        errors *= scales.square()
-        best, least = torch.where(errors < least, scales, best), torch.minimum(errors, least)
-    return best
+def _round_up_to_bits(values: torch.Tensor, mantissa: int) -> torch.Tensor:
+    """Rounds positive float32 values up to those that have a mantissa of so many bits."""
+    dropped = (1 << 23 - mantissa) - 1
+    return ((values.view(torch.int32) + dropped) & ~dropped).view(torch.float32)
 
 
 def expand(scales: torch.Tensor, args: QuantizationArgs, rows: int, columns: int) -> torch.Tensor:
@@ -88,4 +115,8 @@ def nearest(steps: torch.Tensor, dtype: QuantDType) -> torch.Tensor:
     """Returns the nearest values that can be stored, as float32."""
     # A cast alone would turn an overflow into NaN.
     clamped = steps.clamp(dtype.min, dtype.max)
+    if dtype is QuantDType.FP4:
+        # Its values are 0.5 apart up to 2, 1 apart up to 4, and 2 apart from there.
+        gaps = (clamped.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=1).mul_(0.5)
+        return clamped.div_(gaps).round_().mul_(gaps)
     return clamped.to(TORCH_DTYPES[dtype]).float() if dtype.is_float else clamped.round_()

@@ -9,10 +9,12 @@ from typing import Final
 
 import torch
 
-from quantcal_api.schemes import QuantizationArgs, QuantizationScheme
-from quantcal_worker.quantization.scaling import expand, minmax_scales
+from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationScheme
+from quantcal_worker.quantization.scaling import WeightScales, expand
 
 _STRENGTHS: Final = tuple(step / 10 for step in range(1, 10))
+_FP4_NOISE: Final = 0.01
+"""Normal values lose about this share of their mean square in FP4."""
 _WIDEST_RATIO: Final = 2.0**8
 """No scale is further from the typical one, which keeps a smoothed norm within float16's range."""
 
@@ -25,10 +27,7 @@ def choose_scales(
 
     def error(scales: torch.Tensor) -> float:
         smoothed = mean_square / scales.square()
-        steps = minmax_scales(sample * scales, scheme.weights, torch.float32)
-        mean_steps = steps.square().mean(0, keepdim=True)
-        weight_noise = expand(mean_steps, scheme.weights, 1, len(power)) / 12
-        total = (weight_noise * smoothed).sum(dtype=torch.float64)
+        total = (_weight_noise(scheme.weights, sample * scales) * smoothed).sum(dtype=torch.float64)
         if scheme.input_activations:
             input_noise = _input_noise(scheme.input_activations, smoothed, amax / scales)
             total += (input_noise * power * scales.square()).sum(dtype=torch.float64)
@@ -53,10 +52,26 @@ def _relative(sizes: torch.Tensor) -> torch.Tensor:
     return (sizes / typical).clamp(min=1 / 32) if typical > 0 else torch.ones_like(sizes)
 
 
+def _weight_noise(args: QuantizationArgs, weight: torch.Tensor) -> torch.Tensor:
+    """Returns the variance of each column's rounding error."""
+    if args.dtype is QuantDType.FP4:
+        return _fp4_noise(args, weight.square().mean(0))
+    steps = WeightScales(args, torch.float32, float(weight.abs().max())).minmax(weight)
+    return expand(steps.square().mean(0, keepdim=True), args, 1, weight.shape[1]) / 12
+
+
+def _fp4_noise(args: QuantizationArgs, mean_square: torch.Tensor) -> torch.Tensor:
+    """A large value's error follows the value, and a small one's follows its group's scale."""
+    groups = mean_square.view(-1, args.group_size or len(mean_square))
+    return (_FP4_NOISE * (groups + groups.mean(1, keepdim=True)) / 2).minimum(groups).flatten()
+
+
 def _input_noise(
     args: QuantizationArgs, mean_square: torch.Tensor, amax: torch.Tensor
 ) -> torch.Tensor:
     """Returns the variance of each channel's rounding error."""
+    if args.dtype is QuantDType.FP4:
+        return _fp4_noise(args, mean_square)
     if args.dtype.is_float:
         return torch.zeros_like(mean_square)  # It follows the value, whatever the scales are.
     peak = amax.max()

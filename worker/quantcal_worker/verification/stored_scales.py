@@ -40,7 +40,7 @@ def expected_scales(layout: Layout, ranges: Ranges) -> dict[str, ExpectedScale]:
         if not (args := module.scheme.static_input):
             continue
         dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
-        scale = input_scale(input_amax(ranges, module.name), args.dtype, dtype)
+        scale = input_scale(input_amax(ranges, module.name), args, dtype)
         expected = ExpectedScale(
             site_of(module.name), None if module.name in smoothed else scale.tolist()
         )

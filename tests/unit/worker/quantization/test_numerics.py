@@ -16,6 +16,10 @@ from tests.support.stored import inputs_of
 CPU = torch.device("cpu")
 
 
+def minmax_scales(weight, args):
+    return scaling.WeightScales(args, torch.float32, float(weight.abs().max())).minmax(weight)
+
+
 def fitted(blocks):
     unused = torch.empty(0)
     return gptq.BlockGptq.fit(InputStats("x", unused, unused, gptq.ENOUGH_TOKENS, blocks), CPU)
@@ -46,7 +50,7 @@ def test_each_block_of_an_odd_shape_has_the_scale_of_its_own_peak():
     for choose, generator in map(seeded, range(30)):
         shape = [choose.choice([1, 5, 127, 128, 129, 300]) for _ in range(2)]
         values = torch.randn(shape, generator=generator)
-        scales = scaling.minmax_scales(values, kind, torch.float32)
+        scales = minmax_scales(values, kind)
         steps = scaling.expand(scales, kind, *shape).expand(shape)
         for row in range(0, shape[0], 128):
             for column in range(0, shape[1], 128):
@@ -92,9 +96,7 @@ def test_error_feedback_rounds_as_textbook_gptq_does(kind, count, width):
         weights = torch.randn(7, count * width, generator=seeded(seed)[1])
         x = inputs_of(str(seed), 200, count * width)
         blocks = torch.stack([part.T @ part / len(x) for part in x.split(width, 1)])
-        scales = scaling.expand(
-            scaling.minmax_scales(weights, kind, torch.float32), kind, 7, len(x.T)
-        )
+        scales = scaling.expand(minmax_scales(weights, kind), kind, 7, len(x.T))
         actual = fitted(blocks).round(weights, scales, kind.dtype)
 
         hessian = torch.block_diag(*blocks).double()

@@ -37,6 +37,8 @@ class Quantized:
     weight_scale: torch.Tensor
     input_scale: torch.Tensor | None
     bias: torch.Tensor | None
+    global_scale: float | None = None
+    """With two levels of scales, the power of two that is a factor of each `weight_scale`."""
 
 
 class TensorSpec(NamedTuple):
