@@ -73,9 +73,9 @@ spec:
                 != ''STRICT_PACK'')'
             - message: dataset is required for static input or KV scales and for calibration artifacts, unless there is calibration.from
               rule: has(self.dataset) || has(self.calibration.from) || (has(self.quantization) && self.quantization.scheme
-                in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16'] && (!has(self.quantization.kvCache)
-                || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v])) && self.calibration.collect
-                != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
+                in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'] &&
+                (!has(self.quantization.kvCache) || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v]))
+                && self.calibration.collect != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
             - message: calibration.from needs quantization
               rule: '!has(self.calibration.from) || has(self.quantization)'
             - message: 'calibration.from writes no artifacts: remove output.calibrationUri'
@@ -416,8 +416,8 @@ spec:
                 - scheme
                 type: object
                 x-kubernetes-validations:
-                - message: 'the scheme fp8-static needs one of these formats: compressed-tensors, fp8, angelslim'
-                  rule: self.scheme != 'fp8-static' || self.format in ['compressed-tensors', 'fp8', 'angelslim']
+                - message: 'the scheme fp8-static needs one of these formats: compressed-tensors, fp8, modelopt, angelslim'
+                  rule: self.scheme != 'fp8-static' || self.format in ['compressed-tensors', 'fp8', 'modelopt', 'angelslim']
                 - message: 'the scheme fp8-dynamic needs one of these formats: compressed-tensors, fp8'
                   rule: self.scheme != 'fp8-dynamic' || self.format in ['compressed-tensors', 'fp8']
                 - message: 'the scheme fp8-block needs one of these formats: compressed-tensors, fp8'
@@ -434,8 +434,16 @@ spec:
                   rule: self.scheme != 'w4a8' || self.format in ['compressed-tensors', 'slimquant']
                 - message: 'the scheme w4a16 needs one of these formats: compressed-tensors'
                   rule: self.scheme != 'w4a16' || self.format in ['compressed-tensors']
+                - message: 'the scheme nvfp4 needs one of these formats: compressed-tensors, modelopt'
+                  rule: self.scheme != 'nvfp4' || self.format in ['compressed-tensors', 'modelopt']
+                - message: 'the scheme nvfp4a16 needs one of these formats: compressed-tensors, modelopt'
+                  rule: self.scheme != 'nvfp4a16' || self.format in ['compressed-tensors', 'modelopt']
+                - message: 'the scheme mxfp4 needs one of these formats: compressed-tensors'
+                  rule: self.scheme != 'mxfp4' || self.format in ['compressed-tensors']
+                - message: 'the scheme mxfp8 needs one of these formats: compressed-tensors'
+                  rule: self.scheme != 'mxfp8' || self.format in ['compressed-tensors']
                 - message: 'this format holds no KV scales: remove kvCache'
-                  rule: '!has(self.kvCache) || self.format in [''compressed-tensors'', ''fp8'', ''angelslim'']'
+                  rule: '!has(self.kvCache) || self.format in [''compressed-tensors'', ''fp8'', ''modelopt'', ''angelslim'']'
                 - message: a dynamic kvCache needs the angelslim format
                   rule: '!has(self.kvCache) || self.format == ''angelslim'' || !(''dynamic'' in [self.kvCache.k, self.kvCache.v])'
                 - message: 'the scheme fp8-static has no groups: remove groupSize'
@@ -458,6 +466,14 @@ spec:
                 - message: the scheme w4a16 takes only a groupSize of 128 or 64 or 32, and only in compressed-tensors
                   rule: self.scheme != 'w4a16' || !has(self.groupSize) || (self.groupSize in [128, 64, 32] && self.format
                     in ['compressed-tensors'])
+                - message: 'the scheme nvfp4 always has groups of 16: remove groupSize'
+                  rule: self.scheme != 'nvfp4' || !has(self.groupSize)
+                - message: 'the scheme nvfp4a16 always has groups of 16: remove groupSize'
+                  rule: self.scheme != 'nvfp4a16' || !has(self.groupSize)
+                - message: 'the scheme mxfp4 always has groups of 32: remove groupSize'
+                  rule: self.scheme != 'mxfp4' || !has(self.groupSize)
+                - message: 'the scheme mxfp8 always has groups of 32: remove groupSize'
+                  rule: self.scheme != 'mxfp8' || !has(self.groupSize)
                 description: The checkpoint to write. Without this, the job ends with the calibration artifacts.
                 properties:
                   scheme:
@@ -472,12 +488,17 @@ spec:
                     - w8a16
                     - w4a8
                     - w4a16
+                    - nvfp4
+                    - nvfp4a16
+                    - mxfp4
+                    - mxfp8
                     type: string
                   format:
                     description: The checkpoint's layout, named after the loader that reads it.
                     enum:
                     - compressed-tensors
                     - fp8
+                    - modelopt
                     - angelslim
                     - ascend
                     - sglang
@@ -556,6 +577,16 @@ spec:
                     description: Lets later weights make up for the rounding of earlier ones, as GPTQ does.
                     type: boolean
                     default: true
+                  refine:
+                    description: 'Runs the model layer by layer, and rounds each module under its input''s full Hessian. `auto`
+
+                      does so where that is more accurate, and a GPU or a small model makes it affordable.'
+                    enum:
+                    - auto
+                    - enabled
+                    - disabled
+                    type: string
+                    default: auto
                   parallelism:
                     description: The number of pods that share the work. It never changes the checkpoint.
                     maximum: 256
@@ -1986,7 +2017,10 @@ spec:
                         type: array
                   quantize:
                     type: object
-                    description: Settings for the pods that write the checkpoint.
+                    description: 'Settings for the pods that write the checkpoint. If they refine it on a GPU, these go on
+                      top
+
+                      of those of `calibrate`, but for its resources.'
                     properties:
                       image:
                         maxLength: 1024
@@ -2634,6 +2668,12 @@ spec:
                   checkpointBytes:
                     type: integer
                     description: The size of the checkpoint's tensors.
+                  refinesOn:
+                    enum:
+                    - cpu
+                    - cuda
+                    type: string
+                    description: Where the checkpoint is refined, if any of that is left to do.
                   measured:
                     description: Whether an earlier run measured this checkpoint, so that verifying needs no GPU.
                     type: boolean

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Final, Literal, NamedTuple
 
 from quantcal_api.base import ApiModel
 
-FormatName = Literal["compressed-tensors", "fp8", "angelslim", "ascend", "sglang", "slimquant"]
-FORMATS_WITH_KV_SCALES: Final = ("compressed-tensors", "fp8", "angelslim")
+FormatName = Literal[
+    "compressed-tensors", "fp8", "modelopt", "angelslim", "ascend", "sglang", "slimquant"
+]
+FORMATS_WITH_KV_SCALES: Final = ("compressed-tensors", "fp8", "modelopt", "angelslim")
 
 ModuleKind = Literal["attention", "experts", "other"]
 """The part of a layer that a linear module is in. Shared experts count as other."""
@@ -134,7 +136,9 @@ _FOUR_BITS: Final = Limits(max_kl=0.35, max_perplexity_increase=0.2)
 
 PRESETS: Final[dict[str, Preset]] = {
     "fp8-static": Preset(
-        _scheme(_FP8_TENSOR, _FP8_TENSOR), ("compressed-tensors", "fp8", "angelslim"), _EIGHT_BITS
+        _scheme(_FP8_TENSOR, _FP8_TENSOR),
+        ("compressed-tensors", "fp8", "modelopt", "angelslim"),
+        _EIGHT_BITS,
     ),
     "fp8-dynamic": Preset(
         _scheme(_FP8_CHANNEL, _FP8_TOKEN),
@@ -181,6 +185,18 @@ PRESETS: Final[dict[str, Preset]] = {
     "w4a16": Preset(
         _scheme(_INT4_GROUP, None), ("compressed-tensors",), _FOUR_BITS, group_sizes=(128, 64, 32)
     ),
+    "nvfp4": Preset(
+        _scheme(_NVFP4, _NVFP4.replace(dynamic="local")),
+        ("compressed-tensors", "modelopt"),
+        _FOUR_BITS,
+    ),
+    "nvfp4a16": Preset(_scheme(_NVFP4, None), ("compressed-tensors", "modelopt"), _FOUR_BITS),
+    "mxfp4": Preset(
+        _scheme(_MXFP4, _MXFP4.replace(dynamic=True)), ("compressed-tensors",), _FOUR_BITS
+    ),
+    "mxfp8": Preset(
+        _scheme(_MXFP8, _MXFP8.replace(dynamic=True)), ("compressed-tensors",), _EIGHT_BITS
+    ),
 }
 
 if TYPE_CHECKING:
@@ -197,6 +213,8 @@ def format_message(scheme: SchemeName) -> str:
 def group_size_message(scheme: SchemeName) -> str:
     """Returns what they say of a `groupSize` that a scheme does not take."""
     preset = PRESETS[scheme]
+    if size := preset.scheme.weights.group_size:
+        return f"the scheme {scheme} always has groups of {size}: remove groupSize"
     if not preset.group_sizes:
         return f"the scheme {scheme} has no groups: remove groupSize"
     sizes, formats = " or ".join(map(str, preset.group_sizes)), " or ".join(preset.grouped_formats)

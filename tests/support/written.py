@@ -14,7 +14,7 @@ from tests.support.stored import prepare_and_merge
 
 # Not read from the API's table, or a pair that went missing there would go untested with it.
 FORMATS = {
-    "fp8-static": ("compressed-tensors", "fp8", "angelslim"),
+    "fp8-static": ("compressed-tensors", "fp8", "modelopt", "angelslim"),
     "fp8-dynamic": ("compressed-tensors", "fp8"),
     "fp8-block": ("compressed-tensors", "fp8"),
     "int8-static": ("compressed-tensors", "ascend"),
@@ -23,8 +23,13 @@ FORMATS = {
     "w8a16": ("compressed-tensors",),
     "w4a8": ("slimquant",),
     "w4a16": ("compressed-tensors",),
+    "nvfp4": ("compressed-tensors", "modelopt"),
+    "nvfp4a16": ("compressed-tensors", "modelopt"),
+    "mxfp4": ("compressed-tensors",),
+    "mxfp8": ("compressed-tensors",),
 }
 PAIRS = [(scheme, form) for scheme, forms in FORMATS.items() for form in forms]
+MICROSCALED = [pair for pair in PAIRS if pair[0].startswith(("nv", "mx"))]
 PLAIN = {"smoothing": False, "clipping": False, "errorFeedback": False}
 TOKENS = 512
 
@@ -75,9 +80,12 @@ def assert_within_half_a_step(written, scheme, source=None):
     decoded, source = written.decoded, source or written.source
     for module, step in decoded.steps.items():
         exact = source[f"{module}.weight"]
-        if scheme.startswith("fp8"):
+        if "fp8" in scheme:
             # Three mantissa bits, and a smallest step of 2^-9.
             step = step * ((exact.abs() / step).log2().floor() - 3).clamp(min=-9).exp2()
+        if "fp4" in scheme:
+            # One mantissa bit, and a smallest step of a half.
+            step = step * ((exact.abs() / step).log2().floor() - 1).clamp(min=-1).exp2()
         error = (decoded.state[f"{module}.weight"] - exact).abs()
         # The margin is for float32's own rounding.
         assert (error <= 0.5001 * step).all(), module

@@ -6,12 +6,13 @@ It is stricter than the loaders, which cast by value and pass over what they do 
 import json
 from pathlib import Path
 
-from tests.support.decoding import ascend, compressed_tensors, fp8, sglang, slimquant
+from tests.support.decoding import ascend, compressed_tensors, fp8, modelopt, sglang, slimquant
 from tests.support.decoding.checkpoint import Checkpoint
 
 METHODS = {
     "compressed-tensors": compressed_tensors.read,
     "fp8": fp8.read,
+    "modelopt": modelopt.read,
     "w8a8_int8": sglang.read,
     "slimquant_w4a8": slimquant.read,
 }

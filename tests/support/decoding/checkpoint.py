@@ -3,14 +3,17 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from safetensors.torch import load_file
 
+from tests.support.decoding.inputs import as_nvfp4
 from tests.support.decoding.names import (
     PLAIN,
     QUANTIZATION_TENSOR,
     fused_name,
+    on_expert_zero,
 )
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -27,6 +30,8 @@ class Decoded:
     codes: dict = field(default_factory=dict)
     """By quantized module: the stored numbers, unpacked, [N, K]."""
     input_scales: dict = field(default_factory=dict)
+    global_scales: dict = field(default_factory=dict)
+    """NVFP4 only, by module: the factor in each of its weights' scales."""
     kv_scales: dict = field(default_factory=dict)
     static: dict = field(default_factory=dict)
     """Ascend only, by module: its output from its input, by the static integer formula."""
@@ -66,9 +71,9 @@ class Checkpoint:
         return tensor
 
     def scale(self, name, *shapes, dtype=torch.float32):
-        scale = self.take(name, dtype, *shapes)
+        scale = self.take(name, dtype, *shapes).float()
         assert (scale > 0).all(), f"{name} is not positive"
-        return scale.float()
+        return scale
 
     def input_scale(self, module, *shapes):
         scale = self.scale(f"{module}.input_scale", *shapes).reshape(1)
@@ -84,6 +89,15 @@ class Checkpoint:
         self.decoded.state[f"{module}.weight"] = codes.float() * steps
         if quantize_input:
             self.decoded.quantize_input[module] = quantize_input
+
+    def restore_nvfp4(self, module, codes, scale, global_scale, input_scale):
+        """Both global scales are multipliers."""
+        assert scale.min() >= 2**-6, f"Marlin would take a scale of {module} for zero"
+        self.decoded.global_scales[module], quantize_input = global_scale, None
+        if input_scale is not None:
+            self.decoded.input_scales[module] = input_scale.reshape(1)
+            quantize_input = partial(as_nvfp4, scale=input_scale)
+        self.restore(module, codes, scale * global_scale, (1, 16), quantize_input)
 
     def kv_scales(self, suffixes, *shapes):
         for name in [name for name in self.left if name.endswith(suffixes)]:
@@ -103,6 +117,14 @@ class Checkpoint:
             assert len({float(scales[m]) for m in members if m in scales}) <= 1, (
                 f"{fused} has several input scales"
             )
+            scales = self.decoded.global_scales
+            assert len({float(scales[m]) for m in members if m in scales}) <= 1, (
+                f"{fused} has several global scales"
+            )
+        shared = defaultdict(set)
+        for module in self.decoded.global_scales.keys() & self.decoded.input_scales.keys():
+            shared[on_expert_zero(module)].add(float(self.decoded.input_scales[module]))
+        assert all(len(each) == 1 for each in shared.values()), "the experts' input scales differ"
         return self.decoded
 
 

@@ -7,13 +7,21 @@ import torch
 from tests.support.decoding.checkpoint import block_counts
 from tests.support.decoding.inputs import (
     FP8,
+    as_fp4,
     as_fp8,
     as_int8,
+    as_mx,
     fp8_by_group,
     fp8_by_token,
     int8_by_token,
 )
 from tests.support.decoding.names import EXPERT, on_expert_zero
+
+MICROSCALED = {
+    "nvfp4-pack-quantized": (4, "tensor_group", 16, FP8),
+    "mxfp4-pack-quantized": (4, "group", 32, torch.uint8),
+    "mxfp8-quantized": (8, "group", 32, torch.uint8),
+}
 
 
 def read(checkpoint, quantization):
@@ -35,13 +43,45 @@ def read(checkpoint, quantization):
         assert groups, f"{module} is neither a target nor ignored"
         # A target that names the module wins over its class.
         group = min(groups, key=lambda group: "Linear" in group.targets)
-        _compressed_module(checkpoint, module, group, group.format or config.format)
+        form = group.format or config.format
+        read_module = _microscaled_module if form in MICROSCALED else _compressed_module
+        read_module(checkpoint, module, group, form)
     if kv := config.kv_cache_scheme:
         assert (kv.num_bits, kv.type, kv.symmetric, kv.dynamic) == (8, "float", True, False)
         heads = checkpoint.config["num_key_value_heads"]
         shapes = {"tensor": [(1,)], "attn_head": [(heads,), (heads, 1, 1)]}[kv.strategy]
         checkpoint.kv_scales((".self_attn.k_scale", ".self_attn.v_scale"), *shapes)
         assert checkpoint.decoded.kv_scales, "the KV scales would silently be 1"
+
+
+def _microscaled_module(checkpoint, module, group, form):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    weights, inputs = group.weights, group.input_activations
+    for args in filter(None, (weights, inputs)):
+        stated = (args.num_bits, args.strategy, args.group_size, args.scale_dtype)
+        assert (args.type, args.symmetric, stated) == ("float", True, MICROSCALED[form])
+    bits, _, size, scale_dtype = MICROSCALED[form]
+    if bits == 4:
+        packed = checkpoint.take(f"{module}.weight_packed", torch.uint8)
+        codes = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
+    else:
+        codes = checkpoint.take(f"{module}.weight", FP8)
+    shape = (len(codes), codes.shape[1] / size)
+    scale = checkpoint.scale(f"{module}.weight_scale", shape, dtype=scale_dtype)
+
+    if scale_dtype == torch.uint8:
+        assert inputs.dynamic is True
+        round_to, largest = (as_fp4, 6) if bits == 4 else (as_fp8, 448)
+        quantize = partial(as_mx, round_to=round_to, largest=largest)
+        checkpoint.restore(module, codes, 2 ** (scale - 127), (1, size), quantize)
+        return
+    input_scale = None
+    if inputs:
+        assert inputs.dynamic == "local"
+        input_scale = 1 / checkpoint.scale(f"{module}.input_global_scale", (1,))
+    global_scale = 1 / checkpoint.scale(f"{module}.weight_global_scale", (1,))
+    checkpoint.restore_nvfp4(module, codes, scale, global_scale, input_scale)
 
 
 def _compressed_module(checkpoint, module, group, form):

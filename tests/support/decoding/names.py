@@ -13,7 +13,7 @@ EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
 PLAIN = re.compile(r".*(embed_tokens|eh_proj|shared_head\.head)")
 ROUTER = re.compile(r".*\.gate")
 QUANTIZATION_TENSOR = re.compile(
-    r".*(_scale|\.scale|_scale_inv|_offset|_zero_point|_packed|_shape|quant_bias)"
+    r".*(_scale|_scale_2|\.scale|_scale_inv|_offset|_zero_point|_packed|_shape|quant_bias)"
 )
 
 

@@ -35,11 +35,16 @@ def library_preset(name):
         ("int8-dynamic", "W8A8"),
         ("w8a16", "W8A16"),
         ("w4a16", "W4A16"),
+        ("nvfp4", "NVFP4"),
+        ("nvfp4a16", "NVFP4A16"),
+        ("mxfp4", "MXFP4"),
+        ("mxfp8", "MXFP8"),
     ],
 )
 def test_a_scheme_means_what_the_library_means_by_it(ours, theirs):
     preset = PRESETS[ours]
-    weights = preset.scheme.weights.replace(group_size=max(preset.group_sizes, default=None))
+    size = max(preset.group_sizes, default=preset.scheme.weights.group_size)
+    weights = preset.scheme.weights.replace(group_size=size)
 
     assert preset.scheme.replace(weights=weights) == library_preset(theirs)
 

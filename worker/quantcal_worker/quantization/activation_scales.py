@@ -3,7 +3,7 @@
 import torch
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import QuantDType
+from quantcal_api.schemes import QuantDType, QuantizationArgs
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.names import cache_site, module_key, site_of
 from quantcal_worker.statistics.observation import largest
@@ -15,6 +15,12 @@ def input_amax(ranges: Ranges, module: str) -> float:
     # AngelSlim lists single experts only when it is asked to.
     own = module_key(module)
     return largest(_amax(ranges, own if own in ranges.amax else site_of(module)))
+
+
+def static_amax(ranges: Ranges, module: str, args: QuantizationArgs) -> float:
+    """Returns the magnitude that a static input's scale must cover."""
+    # Most NVFP4 kernels have one global scale for all of a layer's experts.
+    return input_amax(ranges, site_of(module) if args.strategy == "tensor_group" else module)
 
 
 def kv_scale(ranges: Ranges, attention: str, side: str, *, per_head: bool) -> torch.Tensor:

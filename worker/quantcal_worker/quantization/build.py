@@ -1,6 +1,6 @@
 """Builds the quantization plan from the spec and the source's headers, or refuses the job."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantcal_api.outcome import Cause
@@ -8,7 +8,7 @@ from quantcal_api.schemes import PRESETS, ModuleKind, QuantDType, QuantizationSc
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.names import attention_blocks, kind_of
+from quantcal_worker.model.names import attention_blocks, experts_of, kind_of
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.plan.types import CollectedStats
@@ -61,7 +61,7 @@ def build_plan(
         kv_scales=_kv_scales(quantization, source, tensors, kv_cache, uncalibrated),
         tp_obstacles=tp_compat.obstacles(config, tensors, modules, format_, expert_parallel),
     )
-    _check_loadable(plan, quantization, source)
+    _check_loadable(plan, quantization, source, tensors)
     warnings = [
         *notes.on_ignore_rules(selection),
         *techniques.warnings,
@@ -201,7 +201,7 @@ def _misnames_draft_scales(
 
 
 def _check_loadable(
-    plan: QuantizationPlan, quantization: Quantization, source: SourceModel
+    plan: QuantizationPlan, quantization: Quantization, source: SourceModel, tensors: Container[str]
 ) -> None:
     if unsupported_reason := FORMATS[plan.format].unsupported_reason(plan, source.config.family):
         raise StageError(Cause.INVALID_SPEC, f"the {plan.format} format {unsupported_reason}")
@@ -215,6 +215,13 @@ def _check_loadable(
         strategy = module.scheme.weights.strategy
         if reason := source.config.family.why_unloadable(name, strategy, plan.format):
             raise StageError(Cause.INVALID_SPEC, f"vLLM could not load {name}: {reason}")
+        has_bias = f"{module.members[0]}.bias" in tensors
+        if has_bias and module.scheme.weights.scale_dtype and experts_of(name):
+            raise StageError(
+                Cause.INVALID_SPEC,
+                f"vLLM has no {quantization.scheme} kernel for experts with biases, such as "
+                f"{name}: choose another scheme, or add `experts` to quantization.ignore",
+            )
     if not plan.tensor_parallel_sizes:
         raise StageError(
             Cause.INVALID_SPEC,

@@ -6,13 +6,13 @@ from typing import Final
 
 import torch
 
+from quantcal_worker.common import fp4
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.quantization.scaling import expand
 from quantcal_worker.storage.tensor_stream import NamedTensor
 
 _MXFP4_PARTS: Final = ("_weight_packed", "_weight_scale")
-_FP4_SIZES: Final = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def dequantize(
@@ -47,7 +47,5 @@ def dequantize(
 
 
 def _from_mxfp4(packed: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """A byte holds two values, the first in its low bits. A scale is a float32's exponent."""
-    codes = torch.stack([packed & 0xF, packed >> 4], dim=-1).view(*scale.shape, -1)
-    values = torch.tensor([*_FP4_SIZES, *(-size for size in _FP4_SIZES)], device=packed.device)
-    return (values[codes.int()] * (scale.float() - 127).exp2()[..., None]).flatten(1)
+    groups = fp4.unpack(packed).view(*scale.shape, -1)
+    return (groups * fp4.from_e8m0(scale)[..., None]).flatten(1)

@@ -10,7 +10,7 @@ import torch
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.names import cache_site, site_of
-from quantcal_worker.quantization.activation_scales import input_amax
+from quantcal_worker.quantization.activation_scales import static_amax
 from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.scaling import input_scale
 from quantcal_worker.statistics.ranges import Ranges
@@ -30,6 +30,8 @@ class ExpectedScale(NamedTuple):
     site: str
     values: list[float] | None
     """The values, or None for a smoothed input, whose smoothing scales are in no file."""
+    is_reciprocal: bool = False
+    """Whether the file holds the reciprocals of those values."""
 
 
 def expected_scales(layout: Layout, ranges: Ranges) -> dict[str, ExpectedScale]:
@@ -40,11 +42,11 @@ def expected_scales(layout: Layout, ranges: Ranges) -> dict[str, ExpectedScale]:
         if not (args := module.scheme.static_input):
             continue
         dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
-        scale = input_scale(input_amax(ranges, module.name), args, dtype)
-        expected = ExpectedScale(
-            site_of(module.name), None if module.name in smoothed else scale.tolist()
-        )
-        scales |= {f"{member}.input_scale": expected for member in module.members}
+        scale = input_scale(static_amax(ranges, module.name, args), args, dtype)
+        values = None if module.name in smoothed else scale.tolist()
+        suffix, is_reciprocal = layout.format.input_scale(args)
+        expected = ExpectedScale(site_of(module.name), values, is_reciprocal)
+        scales |= {f"{member}.{suffix}": expected for member in module.members}
     written = layout.kv_scales(ranges).items()
     for (attention, side), (name, scale) in zip(plan.kv_scales, written, strict=True):
         scales[name] = ExpectedScale(cache_site(attention, side), scale.flatten().tolist())
@@ -56,16 +58,23 @@ def read_scales(
 ) -> ScalesBySite:
     """Refuses a wrong scale. Like an engine, it keeps the largest among a layer's experts."""
     by_site: ScalesBySite = {}
-    for name, values in _read({name: tensors[name] for name in wanted}, folder):
-        site, expected = wanted[name]
-        if expected is not None and not scales_agree(values, expected):
-            raise StageError(
-                Cause.WRONG_SCALE,
-                f"{name} is {format_scales(values)}, where the statistics give "
-                f"{format_scales(expected)}",
-            )
+    for name, stored in _read({name: tensors[name] for name in wanted}, folder):
+        site, expected, is_reciprocal = wanted[name]
+        origin = "the statistics give" if expected else "another reader of its input has"
+        if (expected := expected or by_site.get(site)) is not None:
+            expected = _reciprocals(expected) if is_reciprocal else expected
+            if not scales_agree(stored, expected):
+                raise StageError(
+                    Cause.WRONG_SCALE,
+                    f"{name} is {format_scales(stored)}, where {origin} {format_scales(expected)}",
+                )
+        values = _reciprocals(stored) if is_reciprocal else stored
         by_site[site] = max(by_site.get(site, values), values)
     return by_site
+
+
+def _reciprocals(values: Sequence[float]) -> list[float]:
+    return [1 / value if value else math.inf for value in values]
 
 
 def _read(tensors: Mapping[str, StoredTensor], folder: Folder) -> Iterator[tuple[str, list[float]]]:

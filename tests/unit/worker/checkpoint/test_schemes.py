@@ -10,6 +10,7 @@ from torch.nn.functional import linear, rms_norm, silu
 from tests.support.models import write_tiny_model
 from tests.support.stored import LOW, inputs_of
 from tests.support.written import (
+    MICROSCALED,
     PAIRS,
     PLAIN,
     assert_within_half_a_step,
@@ -59,7 +60,8 @@ def test_plain_rounding_keeps_every_tensor_within_half_a_step(shared, kind, sche
             assert torch.equal(decoded.state[name], exact), name
 
 
-@pytest.mark.parametrize(("scheme", "form"), PAIRS)
+# test_microscaling.py has the others, whose scales are rounded to 8 bits.
+@pytest.mark.parametrize(("scheme", "form"), [pair for pair in PAIRS if pair not in MICROSCALED])
 def test_steps_are_no_coarser_than_the_number_type_needs(shared, scheme, form):
     decoded = shared("moe", scheme, form, **PLAIN).decoded
     largest = {"fp8": 448, "int": 127, "w8a": 127, "w4a": 7}[scheme[:3]]

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from quantcal_api.schemes import QuantizationScheme
+from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationScheme
+from quantcal_worker.common import fp4
 from quantcal_worker.model.families.base import Family
 from quantcal_worker.quantization.plan import FusedModule, QuantizationPlan
 from quantcal_worker.quantization.scaling import TORCH_DTYPES, round_up, scale_shape
@@ -47,6 +48,13 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     make: Callable[[Quantized], torch.Tensor | None]
+
+
+class InputScale(NamedTuple):
+    """How a format stores a static input's scale."""
+
+    name: str = "input_scale"
+    is_reciprocal: bool = False
 
 
 class Format(ABC):
@@ -92,6 +100,9 @@ class Format(ABC):
         """Returns the type that the loader holds scales in. Weights are rounded against those."""
         return torch.float32
 
+    def input_scale(self, args: QuantizationArgs) -> InputScale:
+        return InputScale()
+
     def tensors(self, linear: Linear) -> dict[str, TensorSpec]:
         """Returns the tensors that are stored for a module, by the last part of their names."""
         weights, shape = linear.scheme.weights, (linear.rows, linear.columns)
@@ -100,20 +111,41 @@ class Format(ABC):
             "weight": TensorSpec(TORCH_DTYPES[weights.dtype], shape, lambda q: q.weight),
             "weight_scale": TensorSpec(torch.float32, scales, lambda q: q.weight_scale),
         }
-        if linear.scheme.static_input:
-            tensors["input_scale"] = TensorSpec(torch.float32, (1,), lambda q: q.input_scale)
+        if weights.dtype is QuantDType.FP4:
+            halved = (linear.rows, linear.columns // 2)
+            tensors["weight"] = TensorSpec(torch.uint8, halved, lambda q: fp4.pack(q.weight))
+        if weights.scale_dtype == "float8_e4m3fn":
+            tensors["weight_scale"] = TensorSpec(
+                torch.float8_e4m3fn, scales, lambda q: q.weight_scale / (q.global_scale or 1)
+            )
+        if weights.scale_dtype == "float8_e8m0fnu":
+            tensors["weight_scale"] = TensorSpec(
+                torch.uint8, scales, lambda q: fp4.to_e8m0(q.weight_scale)
+            )
+        if inputs := linear.scheme.static_input:
+            name, is_reciprocal = self.input_scale(inputs)
+            tensors[name] = TensorSpec(
+                torch.float32, (1,), _input_divisor if is_reciprocal else lambda q: q.input_scale
+            )
         if linear.bias_dtype:
             tensors["bias"] = TensorSpec(linear.bias_dtype, (linear.rows,), lambda q: q.bias)
         return tensors
 
     def read(self, scheme: QuantizationScheme, tensors: Mapping[str, torch.Tensor]) -> Quantized:
         """Reverses `tensors`, and returns the values that the loader's arithmetic would use."""
-        scale = tensors["weight_scale"].float()
+        weight, scale = tensors["weight"], tensors["weight_scale"].float()
+        if scheme.weights.dtype is QuantDType.FP4:
+            weight = fp4.unpack(weight)
+        if scheme.weights.scale_dtype == "float8_e8m0fnu":
+            scale = fp4.from_e8m0(scale)
         by_tile = scale.view(len(scale), -1)
-        return Quantized(
-            tensors["weight"], by_tile, tensors.get("input_scale"), tensors.get("bias")
-        )
+        return Quantized(weight, by_tile, tensors.get("input_scale"), tensors.get("bias"))
 
     def kv_scale(self, exact: torch.Tensor, model_dtype: torch.dtype) -> torch.Tensor:
         """vLLM rounds a KV scale to the model's type. Rounded up here, it is served as written."""
         return round_up(exact, model_dtype)
+
+
+def _input_divisor(values: Quantized) -> torch.Tensor:
+    assert values.input_scale is not None
+    return values.input_scale.reciprocal()

@@ -5,6 +5,7 @@ The library of that name takes seconds to import, so only the tests read our che
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Final
 
 import torch
@@ -15,13 +16,17 @@ from quantcal_worker.model.names import experts_of, tower_of
 from quantcal_worker.quantization.formats.base import (
     Document,
     Format,
+    InputScale,
     Linear,
     Quantized,
     TensorSpec,
 )
-from quantcal_worker.quantization.plan import QuantizationPlan
+from quantcal_worker.quantization.plan import FusedModule, QuantizationPlan
 
 _KV_STRATEGIES: Final = {"per-tensor": "tensor", "per-head": "attn_head"}
+_SCALE_DTYPES: Final = {"float8_e4m3fn": "torch.float8_e4m3fn", "float8_e8m0fnu": "torch.uint8"}
+_MXFP4_EXPERT_TILE: Final = 128
+"""On Blackwell, vLLM lays the experts' scales out in tiles of this side, and pads no weights."""
 _ROUTED_EXPERTS: Final = r"re:.*\.experts\.\d+\..*"
 _MXFP4_EXPERTS: Final[Document] = {
     "targets": [_ROUTED_EXPERTS],
@@ -86,11 +91,28 @@ class CompressedTensors(Format):
             return "needs the same granularity for keys and values"
         return None
 
+    def shard_multiples(self, module: FusedModule) -> tuple[int, int]:
+        is_mxfp4 = _compressor(module.scheme) == "mxfp4-pack-quantized"
+        if is_mxfp4 and experts_of(module.name):
+            return _MXFP4_EXPERT_TILE, _MXFP4_EXPERT_TILE
+        return super().shard_multiples(module)
+
     def scale_dtype(self, linear: Linear) -> torch.dtype:
         return linear.model_dtype if _is_packed(linear.scheme) else torch.float32
 
+    def input_scale(self, args: QuantizationArgs) -> InputScale:
+        if args.strategy == "tensor_group":
+            return InputScale("input_global_scale", is_reciprocal=True)
+        return super().input_scale(args)
+
     def tensors(self, linear: Linear) -> dict[str, TensorSpec]:
         tensors = super().tensors(linear)
+        if linear.scheme.weights.dtype is QuantDType.FP4:
+            tensors["weight_packed"] = tensors.pop("weight")
+        if linear.scheme.weights.strategy == "tensor_group":
+            tensors["weight_global_scale"] = TensorSpec(
+                torch.float32, (1,), lambda q: 1 / torch.tensor([q.global_scale])
+            )
         if not _is_packed(linear.scheme):
             return tensors
         del tensors["weight"]
@@ -106,7 +128,11 @@ class CompressedTensors(Format):
         if _is_packed(scheme):
             weight = _unpack(tensors["weight_packed"], scheme.weights.dtype.num_bits)
             tensors = {**tensors, "weight": weight}
-        return super().read(scheme, tensors)
+        elif scheme.weights.dtype is QuantDType.FP4:
+            tensors = {**tensors, "weight": tensors["weight_packed"]}
+        values = super().read(scheme, tensors)
+        divisor = tensors.get("weight_global_scale", 1)
+        return replace(values, weight_scale=values.weight_scale / divisor)
 
 
 def pack(values: torch.Tensor, bits: int) -> torch.Tensor:
@@ -132,7 +158,12 @@ def _is_packed(scheme: QuantizationScheme) -> bool:
 
 
 def _compressor(scheme: QuantizationScheme) -> str:
-    if scheme.weights.dtype.is_float:
+    weights = scheme.weights
+    if weights.strategy == "tensor_group":
+        return "nvfp4-pack-quantized"
+    if weights.scale_dtype:
+        return "mxfp4-pack-quantized" if weights.dtype is QuantDType.FP4 else "mxfp8-quantized"
+    if weights.dtype.is_float:
         return "float-quantized"
     return "pack-quantized" if _is_packed(scheme) else "int-quantized"
 
@@ -155,6 +186,7 @@ def _config_group(scheme: QuantizationScheme, target: str) -> Document:
 
 
 def _arguments(args: QuantizationArgs) -> Document:
+    scale_dtype = {"scale_dtype": _SCALE_DTYPES[args.scale_dtype]} if args.scale_dtype else {}
     return {
         "num_bits": args.dtype.num_bits,
         "type": "float" if args.dtype.is_float else "int",
@@ -167,4 +199,5 @@ def _arguments(args: QuantizationArgs) -> Document:
             exclude_none=True,
             by_alias=False,
         ),
+        **scale_dtype,
     }
