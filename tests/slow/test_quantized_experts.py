@@ -14,7 +14,7 @@ from tests.support.expert_kinds import EXPERTS, WIDTH, pack_as_mxfp4, write_mode
 from tests.support.jobs import run_here, write_job
 from tests.support.models import configure
 from tests.support.rows import token_rows
-from tests.support.written import relative_error
+from tests.support.written import MICROSCALED, relative_error
 
 LAYER = "model.layers.1.mlp.experts"
 FP8 = torch.float8_e4m3fn
@@ -63,6 +63,7 @@ def by_arithmetic(decoded, tokens, ids, weights, *, one_scale):
         ("fp8-static", "fp8", FP8),
         ("fp8-dynamic", "fp8", FP8),
         ("fp8-block", "fp8", FP8),
+        ("fp8-static", "modelopt", FP8),
     ],
 )
 def test_each_scheme_is_served(tmp_path, output, model, rows, routed, scheme, form, held_in):
@@ -81,6 +82,27 @@ def test_each_scheme_is_served(tmp_path, output, model, rows, routed, scheme, fo
         assert relative_error(run_experts(llm, *routed), expected) < bound
         samples = token_rows([30, 45, 60], seed=1)
         assert serving.divergences(llm, model("qwen3_moe"), samples).mean() < 0.03
+
+
+@pytest.mark.parametrize(("scheme", "form"), MICROSCALED)
+def test_each_microscaled_kernel_rounds_as_blackwell_does(
+    tmp_path, output, model, rows, routed, scheme, form
+):
+    sections = {
+        "calibration": {"from": str(output("qwen3_moe", "per-head") / "calibration")},
+        "quantization": {"scheme": scheme, "format": form},
+    }
+    folder = run_here(write_job(tmp_path, model("qwen3_moe"), rows, **sections)) / "model"
+    decoded, name, tokens = decode(folder), "model.layers.0.self_attn.o_proj", routed[0]
+    inputs = decoded.quantize_input.get(name, torch.clone)(tokens.float())
+    # As a server does by default. Weight-only NVFP4 has input scales that nothing fills.
+    with serving.serve(folder, "cpu", model_loader_extra_config={}) as llm:
+        with torch.inference_mode():
+            projected, _ = serving.engine_models(llm)["model"].get_submodule(name)(tokens)
+        mixed = run_experts(llm, *routed)
+    # The bounds allow for bfloat16. Unrounded inputs would give 0.03 in FP8, and 0.1 in FP4.
+    assert relative_error(projected.float(), inputs @ decoded.state[f"{name}.weight"].T) < 0.003
+    assert relative_error(mixed, by_arithmetic(decoded, *routed, one_scale=False)) < 0.008
 
 
 def to_compressed_tensors(folder, tensors):

@@ -24,13 +24,13 @@ Verdict = tuple[bool, str | None]
 _PACKED_TYPES = (scalar_types.uint4b8, scalar_types.uint8b128)
 
 
-class _OnAnyCpu:
+class OnAnyCpu:
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
         return True, None
 
 
-class _Int8(_OnAnyCpu, TritonInt8ScaledMMLinearKernel):
+class _Int8(OnAnyCpu, TritonInt8ScaledMMLinearKernel):
     """The base class prepares the loaded weights and scales, as it does on a GPU."""
 
     @classmethod
@@ -49,7 +49,7 @@ class _Int8(_OnAnyCpu, TritonInt8ScaledMMLinearKernel):
         return (output if bias is None else output + bias).to(x.dtype)
 
 
-class _Fp8Blocks(_OnAnyCpu, Fp8BlockScaledMMLinearKernel):
+class _Fp8Blocks(OnAnyCpu, Fp8BlockScaledMMLinearKernel):
     """The base class quantizes the inputs, and names the operands A, As, B and Bs."""
 
     def apply_block_scaled_mm(self, **operands: torch.Tensor) -> torch.Tensor:
@@ -58,7 +58,7 @@ class _Fp8Blocks(_OnAnyCpu, Fp8BlockScaledMMLinearKernel):
         return inputs @ dequantized(operands["B"], operands["Bs"], rows, columns).T
 
 
-class _PackedWeights(_OnAnyCpu, MPLinearKernel):
+class _PackedWeights(OnAnyCpu, MPLinearKernel):
     @classmethod
     def get_min_capability(cls) -> int:
         return -1

@@ -4,16 +4,12 @@ vLLM's own methods load the weights and scales, and leave them as they would for
 """
 
 import torch
-from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.fused_moe.oracle import int8, int_wna16
 
 from quantcal_api.schemes import QuantDType
 from quantcal_worker.engine.cpu.experts import Matmul, TorchExperts
 from quantcal_worker.engine.cpu.linear import dequantized
 from quantcal_worker.quantization.fake_quant import FakeQuant
-
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_MX_BLOCK = 32
 
 
 class W8A8Experts(TorchExperts):
@@ -50,16 +46,6 @@ class _PackedExperts(TorchExperts):
         return dequantized(steps, scales, 1, steps.shape[1] // scales.shape[1])
 
 
-class _Mxfp4Experts(TorchExperts):
-    """Inputs stay in 16 bits, as in the kernels of every GPU before Blackwell."""
-
-    def _weight(self, matmul: Matmul, expert: int, stored: torch.Tensor) -> torch.Tensor:
-        magnitudes = torch.tensor(_E2M1)
-        values = torch.cat([magnitudes, -magnitudes])[_nibbles(stored)]
-        exponents = getattr(self, f"{matmul}_scale")[expert].float() - 127
-        return dequantized(values, exponents.exp2(), 1, _MX_BLOCK)
-
-
 def _nibbles(packed: torch.Tensor) -> torch.Tensor:
     """The low half of a byte comes first."""
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1).int()
@@ -70,5 +56,3 @@ def register_quantized_experts() -> None:
     int8.backend_to_kernel_cls = lambda _: [W8A8Experts]
     int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.TRITON]
     int_wna16.TritonWNA16Experts = _PackedExperts
-    cpu_moe.CPUExpertsMxfp4 = _Mxfp4Experts
-    cpu_moe.prepare_mxfp4_moe_layer_for_cpu = lambda *tensors: tensors

@@ -23,6 +23,10 @@ class TorchCpuWorker(CPUWorker):
         register_kernels()
         register_experts()
         register_quantized_experts()
+        if vllm_config.model_config.quantization:  # Others are spared importing those methods.
+            from quantcal_worker.engine.cpu.microscaling import register_microscaling
+
+            register_microscaling()
         replace_core()
         if vllm_config.model_config.use_mla:  # Other models are spared importing DeepSeek's.
             from quantcal_worker.engine.cpu.sparse_mla import replace_indexer
