@@ -57,6 +57,7 @@ def refusal(cluster, name, spec):
         ({"quantization": FP8 | {"kvCache": {"k": "dynamic"}}}, "needs the angelslim format"),
         ({"quantization": {"scheme": "w4a8", "groupSize": 64}}, "only a groupSize of 128"),
         ({"quantization": FP8 | {"groupSize": 128}}, "has no groups"),
+        ({"quantization": {"scheme": "nvfp4", "groupSize": 32}}, "always has groups of 16"),
         ({"verification": {"tensorParallel": 12}}, "verification.tensorParallel above gpusPerNode"),
         (
             {

@@ -34,7 +34,11 @@ def fake_gpu():
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = lambda capability: capability >= 89
     torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda capability: capability >= 90
     torch.ops._C.cutlass_group_gemm_supported = lambda capability: capability >= 90
+    torch.ops._C.cutlass_scaled_mm_supports_fp4 = lambda capability: capability >= 100
+    import humming.device
     import vllm.platforms
+
+    humming.device.DeviceInfo.sm_version = property(lambda _: gpu.capability)
 
     vllm.platforms.builtin_platform_plugins["cuda"] = lambda: (
         "vllm.platforms.cuda.NonNvmlCudaPlatform"
@@ -87,22 +91,27 @@ def attention():
     return picks
 
 
+def experts_config():
+    from vllm.model_executor.layers.fused_moe import config as moe
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+
+    parallel = moe.FusedMoEParallelConfig.make_no_parallel()
+    parallel.tp_size = 2
+    return moe.FusedMoEConfig(
+        *(128, 8, 4096, 1536, 128, 128, MoEActivation.SILU, "cuda"),
+        *(moe.RoutingMethodType.Renormalize, parallel, torch.bfloat16),
+    )
+
+
 def matmuls():
     from vllm.model_executor.kernels import linear
     from vllm.model_executor.kernels.linear.scaled_mm import cutlass
-    from vllm.model_executor.layers.fused_moe import config as moe
-    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
     from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
     from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
     # vLLM asks for this once, when it is imported.
     cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = gpu.capability >= 90
-    parallel = moe.FusedMoEParallelConfig.make_no_parallel()
-    parallel.tp_size = 2
-    experts = moe.FusedMoEConfig(
-        *(128, 8, 4096, 1536, 128, 128, MoEActivation.SILU, "cuda"),
-        *(moe.RoutingMethodType.Renormalize, parallel, torch.bfloat16),
-    )
+    experts = experts_config()
     picks = {"experts": path(unquantized.select_unquantized_moe_backend(experts)[1])}
     for scheme, weight, inputs, kernels in (
         ("FP8", keys.kFp8StaticTensorSym, keys.kFp8StaticTensorSym, linear._POSSIBLE_FP8_KERNELS),
@@ -119,6 +128,42 @@ def matmuls():
         )
         chosen = linear.choose_scaled_mm_linear_kernel(config, kernels, quantization="fp8_w8a8")
         picks[f"{scheme} linear"] = path(chosen)
+    return picks
+
+
+def microscaling():
+    """The linear and the experts' kernel of each scheme, under verification's settings."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp8, nvfp4, unquantized
+    from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+    from quantcal_api.schemes import PRESETS
+    from quantcal_worker.engine.input_rounding import InputRounding, choose_rounding
+
+    def for_verification(scheme):
+        groups, modules = [PRESETS[scheme]], ["model.layers.0.mlp.experts.0.down_proj"]
+        plan = SimpleNamespace(groups=groups, modules=modules, has_mxfp4_experts=False)
+        return choose_rounding(plan, gpu.capability)
+
+    cases = {"nvfp4 as served": InputRounding()}
+    cases |= {scheme: for_verification(scheme) for scheme in ("nvfp4", "mxfp4", "mxfp8")}
+    picks, settings = {}, get_current_vllm_config().kernel_config
+    for name, rounding in cases.items():
+        experts = experts_config()
+        experts.moe_backend = rounding.arguments.get("moe_backend", "auto")
+        backend = rounding.arguments.get("linear_backend", "auto")
+        with rounding.while_starting(), mock.patch.object(settings, "linear_backend", backend):
+            unquantized.select_unquantized_moe_backend(experts)  # A job may ignore a layer.
+            if name == "mxfp4":  # Its experts have no choice but CUTLASS or Marlin.
+                chosen = [type(linear.init_mxfp4_linear_kernel(keys.kMxfp4Dynamic))]
+            elif name == "mxfp8":
+                kernel = linear.init_mxfp8_linear_kernel(weight_shape=(4096, 2048))
+                chosen = [type(kernel), mxfp8.select_mxfp8_moe_backend(experts)[1]]
+            else:
+                moe = nvfp4.select_nvfp4_moe_backend(experts, keys.kNvfp4Static, keys.kNvfp4Dynamic)
+                chosen = [type(linear.init_nvfp4_linear_kernel()), moe[1]]
+        picks[name] = [kind.__name__ for kind in chosen]
     return picks
 
 
@@ -175,15 +220,19 @@ def path(kind):
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def choices(arguments):
+def on_each_gpu(choose):
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
     picks = {}
     for gpu.capability in CAPABILITIES:
         forget_answers()
         with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
-            picks[gpu.capability] = attention() | matmuls() | all_reduce() | others(arguments)
+            picks[gpu.capability] = choose()
     return picks
+
+
+def choices(arguments):
+    return on_each_gpu(lambda: attention() | matmuls() | all_reduce() | others(arguments))
 
 
 def main(toolkit):
@@ -191,7 +240,7 @@ def main(toolkit):
     from quantcal_worker.engine.arguments import kernel_choices
     from quantcal_worker.engine.cpu import register
 
-    found = {"no toolkit": choices(kernel_choices())}
+    found = {"no toolkit": choices(kernel_choices()), "microscaling": on_each_gpu(microscaling)}
 
     # An import that has failed leaves nothing behind, so one interpreter can go on from here.
     with mock.patch.dict(os.environ, CUDA_HOME=toolkit, PATH=f"{toolkit}/bin:{os.environ['PATH']}"):

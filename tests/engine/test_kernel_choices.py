@@ -64,3 +64,24 @@ def test_tritons_attention_reads_an_fp8_cache_from_sm89_on(picks):
     """Verification refuses an older GPU for this before it loads anything."""
     found = {gpu: chosen["FP8 cache in Triton"] for gpu, chosen in picks["no toolkit"].items()}
     assert found == {"80": "False", "89": "True", "90": "True", "100": "True"}
+
+
+@pytest.mark.parametrize("gpu", ["89", "90"])
+def test_before_blackwell_nvfp4_is_verified_on_vllms_emulation(picks, gpu):
+    chosen = picks["microscaling"][gpu]
+    assert all("Emulation" in kernel for kernel in chosen["nvfp4"]), chosen
+    assert all(kernel.startswith(("Marlin", "Humming")) for kernel in chosen["nvfp4 as served"])
+
+
+def test_blackwell_verifies_nvfp4_on_its_own_kernels(picks):
+    chosen = picks["microscaling"]["100"]
+    assert chosen["nvfp4"] == [
+        "CutlassNvFp4LinearKernel",
+        "CutlassExpertsFp4",
+    ]
+
+
+@pytest.mark.parametrize("gpu", ["80", "89", "90"])
+def test_before_blackwell_mx_is_verified_on_kernels_that_leave_the_probes_inputs_alone(picks, gpu):
+    chosen = picks["microscaling"][gpu]
+    assert all(kernel.startswith("Marlin") for kernel in chosen["mxfp4"] + chosen["mxfp8"]), chosen

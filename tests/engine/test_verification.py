@@ -8,7 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.divergence import log_probabilities, mean_kl, perplexity
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.engine.input_rounding import choose_rounding
+from quantcal_worker.quantization.formats.base import InputScale
 from quantcal_worker.quantization.formats.compressed_tensors import CompressedTensors
+from quantcal_worker.quantization.formats.modelopt import ModelOpt
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.stages.verify import verify
@@ -21,6 +24,7 @@ from tests.support.rows import token_rows, write_token_rows
 
 HELD_OUT = [150, 90]
 FP8 = {"scheme": "fp8-static", "kvCache": {}}
+PER_TENSOR = {"kvCache": {"kGranularity": "per-tensor", "vGranularity": "per-tensor"}}
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +137,73 @@ def test_a_format_that_vllm_lacks_is_emulated(verified, folder, model):
     assert {name: report[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
+def test_fp4_is_measured_with_its_inputs_rounded(verified, folder, model, scheme):
+    report, error = verified("qwen3", {"scheme": scheme}, maxKl=None)
+    assert (error, report["served"]) == (None, True)
+    expected = figures_by_transformers(model("qwen3"), folder / "out/model")
+    assert {name: report[name] for name in expected} == expected
+    assert report["method"]["scalesRead"] == (2 * 4 if scheme == "nvfp4" else 0)
+    assert report["method"]["inputRounding"].startswith("quantcal's CPU kernels rounded")
+    assert "CPU kernels rounded the inputs" in (folder / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scales"), [("nvfp4", 3 * 2 + 2 + 2 * 4), ("nvfp4a16", 0), ("mxfp8", 0)]
+)
+def test_microscaled_experts_and_their_draft_are_served(verified, scheme, scales):
+    report, error = verified("hy3", {"scheme": scheme} | PER_TENSOR, maxKl=None)
+    assert (error, report["served"]) == (None, True)
+    assert report["method"]["scalesRead"] == scales + 3 * 2
+    assert 0 < report["kl"] < report["draft"]["kl"] < 0.3
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "nvfp4a16"])
+def test_modelopts_experts_are_served_beside_a_layer_in_16_bits(verified, scheme):
+    quantization = {"scheme": scheme, "format": "modelopt", "ignore": ["layers.0"]}
+    report, error = verified("qwen3_moe", quantization, maxKl=0.1)
+    assert (error, report["served"]) == (None, True)
+    assert report["method"]["scalesRead"] == (4 if scheme == "nvfp4" else 0)
+
+
+def test_a_modelopt_checkpoint_is_emulated_where_no_kernel_serves_it(
+    verified, folder, model, monkeypatch
+):
+    """vLLM would find hf_quant_config.json, and take the dequantized weights for packed ones."""
+    monkeypatch.setattr(ModelOpt, "unknown_to_vllm", lambda *_: "this format")
+    report, error = verified("qwen3", {"scheme": "nvfp4", "format": "modelopt"}, maxKl=None)
+    assert (error, report["served"]) == (None, False)
+    expected = figures_by_transformers(model("qwen3"), folder / "out/model")
+    assert {name: report[name] for name in expected} == expected
+
+
+def test_an_nvfp4_input_scale_that_the_engine_does_not_hold_is_noticed(verified, monkeypatch):
+    """The writer and the audit agree on a multiplier, which vLLM takes for a divisor."""
+    stored = InputScale("input_global_scale", is_reciprocal=False)
+    monkeypatch.setattr(CompressedTensors, "input_scale", lambda *_: stored)
+    quantization = {"scheme": "nvfp4", "modules": "routed-experts"}
+    _, error = verified("qwen3_moe", quantization, maxKl=None)
+    assert error.cause == "ScaleNotLoaded", error
+    assert "model.layers.0.mlp.experts" in error.message
+
+
+def test_probes_round_mx_inputs_for_kernels_that_do_not(verified, monkeypatch):
+    """The CPU's kernels stand in for Marlin's, once they leave their inputs as they are."""
+    by_kernels, _ = verified("hy3", {"scheme": "mxfp4"}, maxKl=None)
+    monkeypatch.setattr(
+        "quantcal_worker.engine.cpu.microscaling._rounded", lambda _, x, *__: x.float()
+    )
+    monkeypatch.setattr(
+        "quantcal_worker.verification.evaluator.choose_rounding",
+        lambda plan, _: choose_rounding(plan, 100),
+    )
+    # With an argument of its own, the job cannot use a measurement that is already stored.
+    by_probes, _ = verified("hy3", {"scheme": "mxfp4"}, maxKl=None, args={"seed": 1})
+    assert by_probes["method"]["inputRounding"].startswith("quantcal's probes rounded")
+    assert by_probes["kl"] == pytest.approx(by_kernels["kl"], rel=0.001)
+    assert by_probes["draft"]["kl"] == pytest.approx(by_kernels["draft"]["kl"], rel=0.001)
+
+
 def test_experts_and_a_draft_are_measured_and_a_broken_draft_fails(verified):
     report, error = verified("hy3", FP8 | {"format": "angelslim"}, maxKl=0.06)
     assert error is None
@@ -158,6 +229,14 @@ def test_a_checkpoint_served_at_tp_2_has_the_figures_of_tp_1(sound, verified):
     split, error = verified("qwen3", FP8, tensorParallel=2)
     assert (error, split["method"]["tensorParallel"]) == (None, 2)
     assert_same_figures(split, sound[0])
+
+
+@pytest.mark.usefixtures("forked_tp_workers")
+def test_nvfp4_is_split_between_whole_groups_and_every_rank_holds_its_scales(verified):
+    whole, _ = verified("qwen3_moe", {"scheme": "nvfp4"}, maxKl=None)
+    split, error = verified("qwen3_moe", {"scheme": "nvfp4"}, maxKl=None, tensorParallel=2)
+    assert (error, split["method"]["scalesRead"]) == (None, 2 * 4)
+    assert split["kl"] == pytest.approx(whole["kl"], rel=0.05)
 
 
 def test_a_checkpoint_is_verified_on_ray_and_leaves_no_copy_there(
@@ -189,7 +268,6 @@ def test_a_draft_that_borrows_the_models_head_is_not_taken_for_incomplete(tmp_pa
     assert report["draft"]["kl"] > 0
 
 
-PER_TENSOR = {"kvCache": {"kGranularity": "per-tensor", "vGranularity": "per-tensor"}}
 # This model's keys and values are narrower than a block.
 BLOCKS = {"scheme": "fp8-block", "ignore": ["re:.*[qkv]_proj"]}
 
@@ -200,8 +278,9 @@ BLOCKS = {"scheme": "fp8-block", "ignore": ["re:.*[qkv]_proj"]}
         ({"scheme": "w4a16"}, 0.06),
         (FP8 | PER_TENSOR | {"format": "angelslim"}, 0.03),
         (BLOCKS, 0.03),
+        (FP8 | PER_TENSOR | {"format": "modelopt"}, 0.03),
     ],
-    ids=["w4a16", "angelslim", "fp8-block"],
+    ids=["w4a16", "angelslim", "fp8-block", "modelopt"],
 )
 def test_other_loaders_serve_their_checkpoints_as_they_are(verified, quantization, most):
     report, error = verified("qwen3", quantization, maxKl=most)

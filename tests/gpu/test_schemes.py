@@ -12,6 +12,7 @@ from tests.support import serving
 from tests.support.jobs import run_here, write_job
 from tests.support.models import write_tiny_model
 from tests.support.rows import token_rows, write_token_rows
+from tests.support.written import MICROSCALED
 
 CALIBRATION_LENGTHS = [128] * 32
 SAMPLES = token_rows([64] * 8, seed=1)
@@ -112,6 +113,26 @@ def test_hy3_and_its_draft_are_served(
     original, quantize, exact, quantization, held_in, bound, arguments
 ):
     assert_served(quantize(original("hy3"), quantization), exact("hy3"), held_in, bound, arguments)
+
+
+@pytest.mark.parametrize(("scheme", "form"), [*MICROSCALED, ("fp8-static", "modelopt")])
+def test_the_default_kernels_serve_microscaling_and_modelopt(
+    original, quantize, exact, scheme, form
+):
+    """Only Blackwell's round the inputs. test_verification.py measures with those rounded."""
+    folder = quantize(original("hy3"), {"scheme": scheme, "format": form})
+    # vLLM cannot load Hy3's draft from ModelOpt's format.
+    draft = {} if form == "modelopt" else serving.WITH_DRAFT
+    # As a server does by default. Weight-only NVFP4 has input scales that nothing fills.
+    with serving.serve(folder, "cuda", model_loader_extra_config={}, **draft) as llm:
+        served = serving.predictions(llm, SAMPLES)
+        types = serving.weight_types(llm)
+    assert types["model.layers.1.mlp.experts.routed_experts"] != torch.bfloat16
+    found = serving.mean_divergences({name: exact("hy3")[name] for name in served}, served)
+    print(f"KL {found}")
+    bound = 0.02 if "fp8" in scheme else 0.2
+    assert 0 < found["model"] < bound
+    assert found.get("draft", 0) < 2 * bound
 
 
 def test_routed_experts_alone_are_served_in_groups_of_32(original, quantize, exact):

@@ -8,6 +8,7 @@ import torch
 
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine import environment
+from quantcal_worker.quantization.formats.compressed_tensors import CompressedTensors
 from quantcal_worker.quantization.layout import Layout
 from tests.gpu.settings import ENGINE
 from tests.gpu.sources import write_wide_hy3
@@ -51,6 +52,20 @@ def test_every_scale_is_read_back_the_drafts_too(verified):
     assert report["method"]["scalesRead"] == (4 + 2) + 2 * (4 + 2 + 2)
     assert (report["passed"], report["method"]["emulated"]) == (True, None)
     assert 0 < report["draft"]["kl"] < 0.04
+
+
+@pytest.mark.parametrize("ignore", [[], ["layers.1"]], ids=["whole", "some experts in 16 bits"])
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "mxfp8"])
+def test_microscaled_inputs_are_rounded_on_any_gpu(verified, monkeypatch, scheme, ignore):
+    """The dequantizing emulation rounds them with none of vLLM's quantized kernels."""
+    quantization, limits = {"scheme": scheme, "ignore": ignore}, {"maxPerplexityIncrease": 1}
+    real = verified(quantization, **limits)
+    assert real["served"]
+    assert "rounded the inputs" in real["method"]["inputRounding"]
+    monkeypatch.setattr(CompressedTensors, "unknown_to_vllm", lambda *_: "this format")
+    emulated = verified(quantization, **limits, allowEmulation=True)
+    assert not emulated["served"]
+    assert real["kl"] == pytest.approx(emulated["kl"], rel=0.15)
 
 
 def test_triton_reads_an_fp8_cache_as_it_must_on_an_l4_with_no_toolkit(verified):

@@ -124,7 +124,19 @@ class TrackingLoader(_SafetensorsLoader):
             named = dict(model.named_parameters(remove_duplicate=False))
             filled = self._filled | {id(named[name]) for name in loaded & named.keys()}
             loaded |= {n for n, each in named.items() if id(each) in filled or n.endswith(shared)}
+            loaded |= set(_idle_input_scales(model))
         super().track_weights_loading(model, loaded, **rest)
+
+
+def _idle_input_scales(model: Any) -> Iterator[str]:
+    """vLLM makes input scales for weight-only NVFP4 too, and never uses them."""
+    for prefix, module in model.named_modules():
+        method = getattr(module, "quant_method", None)
+        # The methods of experts say so in one way, and ModelOpt's linear one in another.
+        spec = getattr(method, "spec", None)
+        if getattr(method, "use_a16", False) or (spec and spec.activation is None):
+            names = (name for name, _ in module.named_parameters(prefix, recurse=False))
+            yield from (n for n in names if n.endswith(("input_scale", "input_global_scale")))
 
 
 class _DequantizingLoader(_SafetensorsLoader):

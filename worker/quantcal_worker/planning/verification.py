@@ -28,6 +28,12 @@ def plan_verification(
             progress.warn("verification.maxKl has no effect: this job verifies no checkpoint")
         return None
     source = layout.source
+    if draft and (reason := layout.format.why_draft_unloadable(source.config.family)):
+        raise StageError(
+            Cause.INVALID_SPEC,
+            f"vLLM could not load the MTP layer: {reason}. Use compressed-tensors, or set "
+            "calibration.mtp to disabled and serve the checkpoint without that layer",
+        )
     if serving := spec.verification.serving:
         field = "verification.serving: inputLength + outputLength ="
         resolve_max_length(source.config, serving.input_length + serving.output_length, field)

@@ -14,6 +14,7 @@ from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.names import attention_blocks, experts_of, layer_of, pattern_of, site_of
 from quantcal_worker.plan.types import Plan
 from quantcal_worker.quantization.algorithms.gptq import ENOUGH_TOKENS
+from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.plan import FusedModule, QuantizationPlan, SmoothingMapping
 from quantcal_worker.quantization.selection import Selection
 from quantcal_worker.quantization.smoothing_mappings import Unsmoothed
@@ -55,6 +56,9 @@ def on_skipped_algorithms(
             by_reason[place.reason] += place.modules
     for reason, names in by_reason.items():
         yield f"smoothing skips {_patterns(names)}: {reason}"
+
+
+def on_experts_products(plan: QuantizationPlan) -> Iterator[str]:
     downs = [module.name for module in plan.calibrated_modules if _is_expert_down(module)]
     if "errorFeedback" in plan.techniques and downs:
         yield (
@@ -114,7 +118,10 @@ def on_draft(
     drafts = config.draft_prefixes()
     # Nothing else keeps a quantizable module in 16 bits unasked.
     rangeless = list(filter(config.family.is_quantizable, selection.unasked))
-    if any(name.startswith(drafts) for name in tensors) and not plan.quantizes(drafts):
+    has_draft = any(name.startswith(drafts) for name in tensors)
+    if has_draft and (reason := FORMATS[plan.format].why_draft_unloadable(config.family)):
+        yield f"vLLM can serve the checkpoint only without its MTP layer: {reason}"
+    if has_draft and not plan.quantizes(drafts):
         why = ": it is not calibrated, and static scales need its ranges" if rangeless else ""
         yield f"the MTP layer keeps its 16-bit weights{why}"
     elif rangeless:

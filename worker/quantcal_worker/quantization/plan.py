@@ -115,7 +115,9 @@ class QuantizationPlan(ApiModel):
     def min_capability(self) -> int | None:
         """Without FP8 arithmetic vLLM would load the weights, and leave the inputs in 16 bits."""
         inputs = (group.scheme.input_activations for group in self.groups)
-        has_fp8 = any(each and each.dtype is QuantDType.FP8 for each in inputs)
+        # vLLM's emulation of NVFP4 computes the groups' scales in FP8. MX needs no such kernel.
+        kinds = {each.scale_dtype or each.dtype for each in inputs if each}
+        has_fp8 = bool(kinds & {QuantDType.FP8, "float8_e4m3fn"})
         return FP8_CAPABILITY if has_fp8 else None
 
     @property

@@ -93,13 +93,13 @@ def _with_results(report: Report, result: VerificationResult, run: EvalRun) -> R
     return report.replace(
         **dict(accuracies.by_predictor["model"] or {}) | {"served": report.served},
         draft=accuracies.by_predictor.get("draft"),
-        method=_methodology(run, scales.count),
+        method=_methodology(run, result.input_rounding, scales.count),
         losses=blocks.shares,
         serving=result.of(ServingSpeed),
     )
 
 
-def _methodology(run: EvalRun, scales_read: int) -> Methodology:
+def _methodology(run: EvalRun, input_rounding: str | None, scales_read: int) -> Methodology:
     baseline, limits = run.planned.baseline, run.job.spec.limits
     return Methodology(
         rows=baseline.rows,
@@ -111,6 +111,7 @@ def _methodology(run: EvalRun, scales_read: int) -> Methodology:
         source_tensor_parallel=baseline.tensor_parallel,
         tensor_parallel=run.tensor_parallel,
         emulated=run.emulated,
+        input_rounding=input_rounding,
         fp8_cache=bool(run.job.layout.plan.kv_cache),
         scales_read=scales_read,
         max_kl=limits.max_kl,

@@ -51,6 +51,8 @@ class Methodology(ApiModel):
     tensor_parallel: int
     emulated: str | None
     """Why vLLM could not load the checkpoint as it is, if it was emulated."""
+    input_rounding: str | None = None
+    """What rounded NVFP4 or MX inputs, which only Blackwell's kernels do unasked."""
     fp8_cache: bool
     scales_read: int
     """The number of input and KV scales that were read back from the engine."""

@@ -25,6 +25,8 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
         )
         yield "Accuracy", f"{figures}, top-1 agreement {found.top1_agreement:.1%}"
         yield "Measured", f"on {method.tokens:,} tokens, {how}"
+        if method.input_rounding:
+            yield "Inputs", method.input_rounding
         yield "Rows", ROW_ORIGINS[method.rows]
     if serving := report.serving:
         yield "Speed", f"{_speed(serving.source)} to {_speed(serving.checkpoint)}"

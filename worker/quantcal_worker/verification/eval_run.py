@@ -85,6 +85,8 @@ class EvalRun:
         layout = self.job.layout
         documents: dict[str, Any] = {CONFIG: layout.config}
         if self.emulated:
+            # With no quantization_config, vLLM would look for one in a format's own files.
+            documents |= dict.fromkeys(layout.documents)
             documents[CONFIG] = layout.source.config.unquantized().document
             documents[arguments.QUANTIZATION_PLAN_FILE] = layout.plan.model_dump(mode="json")
         folder = ModelFolder.open(self.job).folder

@@ -11,8 +11,9 @@ from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import and_more
 from quantcal_worker.engine import environment, gpu_capability
 from quantcal_worker.engine.failures import NoKernelError
+from quantcal_worker.engine.input_rounding import InputRounding, choose_rounding
 from quantcal_worker.model.arriving import ArrivingModel
-from quantcal_worker.quantization.fake_quant import fake_quant_rules
+from quantcal_worker.quantization.fake_quant import fake_quant_rules, input_rules
 from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluations import evaluations_of
 from quantcal_worker.verification.source_units import SourceUnit, missing_units
@@ -25,6 +26,7 @@ class Measurement(ApiModel):
     """The results of one start of vLLM on the checkpoint, which are stored as one file."""
 
     emulated: str | None
+    input_rounding: str | None = None
     notes: list[str]
     results: dict[str, Any]
     """Each evaluation's result, by its key."""
@@ -37,6 +39,7 @@ def measurement_key(run: EvalRun) -> str:
 class Evaluator:
     def __init__(self, run: EvalRun) -> None:
         self.run = run
+        self._rounding = InputRounding()
 
     def start_in(self, group: Any) -> None:
         """Does all the work of a Ray actor in one call, since loading the model is most of it."""
@@ -73,17 +76,26 @@ class Evaluator:
             reason := gpu_capability.why_unfit(job.spec, job.plan, capability)
         ):
             raise NoKernelError(Cause.INVALID_MODEL, reason)
-        folder = model.wait_until_loadable()
-        return EvalEngine.start(run.engine_arguments(folder, spans_bundles=spans_bundles))
+        if run.is_quantized and run.mode.has_probes:
+            self._rounding = choose_rounding(job.layout.plan, capability)
+        arguments = run.engine_arguments(model.wait_until_loadable(), spans_bundles=spans_bundles)
+        with self._rounding.while_starting():
+            return EvalEngine.start(arguments | self._rounding.arguments)
 
     def _measure_checkpoint(self, engine: "EvalEngine") -> Measurement:
         run, notes = self.run, []
-        if run.emulated:
-            rules = fake_quant_rules(run.job.layout, run.scales)
-            if missing := engine.fake_quantize(rules):
-                notes.append(f"the input of {and_more(missing)} was not found, and so not rounded")
+        rules = fake_quant_rules(run.job.layout, run.scales) if run.emulated else None
+        if self._rounding.needs_probes:
+            rules = input_rules(run.job.layout.plan, run.scales)
+        if rules and (missing := engine.fake_quantize(rules)):
+            notes.append(f"the input of {and_more(missing)} was not found, and so not rounded")
         results = {each.key: each.measure_checkpoint(engine) for each in evaluations_of(run)}
-        return Measurement(emulated=run.emulated, notes=notes, results=results)
+        return Measurement(
+            emulated=run.emulated,
+            input_rounding=self._rounding.description,
+            notes=notes,
+            results=results,
+        )
 
 
 def _measure_source(engine: "EvalEngine", units: list[SourceUnit]) -> None:

@@ -18,9 +18,9 @@ from quantcal_worker.storage.mounts import checkpoint_copy
 
 
 def copy_checkpoint(
-    folder: Folder, key: str, hashes: Mapping[str, str], documents: dict[str, Document]
+    folder: Folder, key: str, hashes: Mapping[str, str], documents: Mapping[str, Document | None]
 ) -> AbstractContextManager[ArrivingModel]:
-    """The copy has the same path on every node, and also holds `documents`.
+    """The copy has the same path on every node, and also holds `documents`. None removes a file.
 
     A file appears in it only once it has been checked against its hash. One on a disk is linked.
     """
@@ -48,5 +48,8 @@ def copy_checkpoint(
     weights = set(top_level_safetensors(hashes))
     parallel_map(link_or_fetch, hashes.keys() - weights - {CONFIG})
     for name, document in documents.items():
-        atomic_files.write(local / name, [memoryview(as_json(document))])
+        if document is None:
+            (local / name).unlink(missing_ok=True)
+        else:
+            atomic_files.write(local / name, [memoryview(as_json(document))])
     return arriving_model(local, weights, link_or_fetch)

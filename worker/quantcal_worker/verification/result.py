@@ -20,6 +20,8 @@ class VerificationResult:
     results: dict[type[Evaluation[Any]], ApiModel] = field(default_factory=dict)
     run: EvalRun | None = None
     """How the checkpoint was loaded. It is None if the checkpoint failed before that."""
+    input_rounding: str | None = None
+    """What rounded the inputs of a served checkpoint, if only Blackwell does so unasked."""
     hashes: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of each file that was judged."""
     damaged: list[str] = field(default_factory=list)
@@ -51,6 +53,7 @@ def _add_stored(result: VerificationResult, run: EvalRun) -> bool:
     if stored.emulated != run.emulated and not may_differ:
         return False
     result.run = replace(run, emulated=stored.emulated)
+    result.input_rounding = result.input_rounding or stored.input_rounding
     result.notes += stored.notes
     if stored.emulated != run.emulated:
         result.notes.append("vLLM could not serve the checkpoint on the GPUs that verified it")

@@ -39,6 +39,9 @@ def test_every_pair_that_does_not_exist_is_refused():
         ("hy3", {"scheme": "int8-dynamic", "format": "sglang", "ignore": ["experts"]}, "experts"),
         ("llama", {"scheme": "w4a16", "modules": "routed-experts"}, "nothing is left to quantize"),
         ("llama", {"scheme": "fp8-block"}, "64 outputs on each GPU, not a multiple of 128"),
+        ("llama", {"scheme": "nvfp4", "groupSize": 32}, "always has groups of 16"),
+        ("llama", {"scheme": "mxfp8", "groupSize": 32}, "always has groups of 32"),
+        ("llama", {"scheme": "mxfp4", "format": "modelopt"}, "formats: compressed-tensors"),
     ],
 )
 def test_what_no_loader_could_read_is_refused(plan, family, quantization, words):
@@ -57,6 +60,52 @@ def test_w4a8_is_refused_for_vllm_before_anything_is_written(
     assert result.exit_code == 2, result.output
     assert all(words in result.stderr for words in ("noise", "w4a16", "fp8-dynamic", "slimquant"))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("scheme", "width", "group"), [("nvfp4", 200, 16), ("mxfp8", 208, 32)])
+def test_a_width_that_a_schemes_own_group_does_not_divide_is_refused(plan, scheme, width, group):
+    result = plan("llama", {"intermediate_size": width}, scheme=scheme)
+    assert result.exit_code == 2, result.output
+    assert f"{width} inputs on each GPU, not a multiple of {group}" in result.stderr
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_only_mxfp4_experts_must_fill_whole_tiles_on_each_gpu(plan, scheme):
+    result = plan("qwen3_moe", scheme=scheme)
+    assert result.exit_code == 0, result.output
+    assert ("on each GPU, not a multiple of 128" in result.output) == (scheme == "mxfp4")
+
+
+def test_modelopt_refuses_a_router_whose_name_is_in_a_quantized_modules(plan):
+    def add_dense_mlp(tensors):
+        for name in [name for name in tensors if ".experts.0." in name]:
+            twice = (1, 2) if "down_proj" in name else (2, 1)
+            tensors[name.replace(".experts.0", "")] = tensors[name].repeat(twice)
+
+    result = plan("qwen3_moe", {"edit": add_dense_mlp}, scheme="nvfp4", format="modelopt")
+    assert result.exit_code == 2, result.output
+    assert "cannot leave model.layers.0.mlp.gate unquantized" in result.stderr
+
+
+@pytest.mark.parametrize(("mtp", "code"), [("auto", 2), ("disabled", 0)])
+def test_hy3_in_modelopt_is_verified_only_without_its_draft(quantcal, tmp_path, mtp, code):
+    model = write_tiny_model(tmp_path / "source", "hy3")
+    sections = {"calibration": {"mtp": mtp}, "verification": {}}
+    result = quantcal(
+        "plan", small_job(tmp_path, model, sections, scheme="nvfp4", format="modelopt")
+    )
+    assert result.exit_code == code, result.output
+    assert "MTP layer: its head has no name" in result.output
+
+
+def test_microscaled_experts_with_biases_are_refused(plan):
+    def add_biases(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name.replace(".weight", ".bias")] = tensors[name][:, 0].clone()
+
+    result = plan("qwen3_moe", {"edit": add_biases}, scheme="mxfp8")
+    assert result.exit_code == 2, result.output
+    assert "no mxfp8 kernel for experts with biases" in result.stderr
 
 
 def test_a_group_that_does_not_divide_a_width_is_refused_with_one_that_does(plan):

@@ -44,6 +44,12 @@ def test_on_a_gpu_the_command_has_none_of_a_cpus_settings(command):
     assert "--enforce-eager" not in text
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
+def test_the_command_has_none_of_the_kernels_that_only_verification_uses(command, scheme):
+    text = command({"scheme": scheme} | PLAIN, engine={"device": "cuda"})
+    assert not any(words in text for words in ("linear-backend", "moe-backend", "STRICT"))
+
+
 def test_a_format_that_vllm_lacks_gets_a_comment_and_none_of_vllms_settings(command):
     comment, line = command({"scheme": "int8-static", "format": "ascend"} | PLAIN).splitlines()
     assert comment.startswith("# Not for stock vLLM")

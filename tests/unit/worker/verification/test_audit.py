@@ -14,13 +14,15 @@ from tests.support.written import PLAIN, small_job
 
 EXPERT = "model.layers.1.mlp.experts.2"
 DRAFT_INPUT = "model.layers.2.self_attn.o_proj.input_scale"
+DOWN_INPUT = f"{EXPERT}.down_proj.input_global_scale"
+SMOOTHED_INPUT = f"{EXPERT}.up_proj.input_global_scale"
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("audited")
     model = write_tiny_model(folder / "source", "hy3")
-    settings = {"scheme": "fp8-static", "kvCache": {}} | PLAIN
+    settings = getattr(request, "param", {"scheme": "fp8-static", "kvCache": {}} | PLAIN)
     job = small_job(folder, model, {"verification": {}}, **settings)
     quantize(prepare_and_merge(job))
     shutil.copytree(folder / "out/model", folder / "sound")
@@ -57,6 +59,24 @@ def rejection(written, quantcal):
     ids=["input x10", "key x10", "KV renamed", "no input scale", "no expert", "no MTP layer"],
 )
 def test_each_broken_checkpoint_fails_with_its_own_reason(written, rejection, edit, cause, words):
+    breaking.edit_tensors(written / "out/model", edit)
+    found, message = rejection()
+    assert found == cause
+    assert words in message
+
+
+@pytest.mark.parametrize("written", [{"scheme": "nvfp4", "errorFeedback": False}], indirect=True)
+@pytest.mark.parametrize(
+    ("edit", "cause", "words"),
+    [
+        (breaking.times_ten(DOWN_INPUT), "WrongScale", "is 6000, where the statistics give 600"),
+        (breaking.times_ten(SMOOTHED_INPUT), "WrongScale", "where another reader of its input has"),
+        (breaking.without(DOWN_INPUT), "ScaleNotLoaded", DOWN_INPUT),
+        (breaking.without("weight_global_scale"), "ScaleNotLoaded", "weight_global_scale and"),
+    ],
+    ids=["input x10", "smoothed input x10", "no input scale", "no global scales"],
+)
+def test_nvfp4s_global_scales_are_audited(written, rejection, edit, cause, words):
     breaking.edit_tensors(written / "out/model", edit)
     found, message = rejection()
     assert found == cause

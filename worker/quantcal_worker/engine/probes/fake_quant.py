@@ -1,4 +1,4 @@
-"""Rounds the inputs, keys and values of a 16-bit model as a quantized one's kernels would."""
+"""Rounds the inputs, keys and values of a model whose kernels take them in 16 bits."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -51,6 +51,8 @@ class _ExpertsFakeQuant:
 
     def attach(self, module: Any, patches: Patches) -> None:
         backend = backend_of(module)
+        if backend.quant_dtype:  # Such a backend rounds both inputs itself.
+            return
         patches.around(backend, "apply", self._run)
         patches.around(backend, "activation", self._activate)
 

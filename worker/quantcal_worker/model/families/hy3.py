@@ -9,6 +9,7 @@ class Hy3(Family):
     router_module = "router.gate"
     expert_width_keys = ("expert_hidden_dim", "moe_intermediate_size")
     shared_experts = {"shared_mlp": "num_shared_experts"}
+    names_draft_head = False
     smoothing = LLAMA_LAYER
     in_memory_renames = {
         ".mlp.gate.weight": ".mlp.router.gate.weight",

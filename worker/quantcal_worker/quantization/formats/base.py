@@ -83,6 +83,10 @@ class Format(ABC):
         """Says why the loader could not read this checkpoint, after the words "the X format"."""
         return None
 
+    def why_draft_unloadable(self, family: Family) -> str | None:
+        """Says why vLLM could serve the checkpoint only without its MTP layer."""
+        return None
+
     def unknown_to_vllm(self, plan: QuantizationPlan) -> str | None:
         """Names what stock vLLM has no loader for."""
         return None

@@ -56,6 +56,11 @@ class ModelOpt(Format):
                 )
         return None
 
+    def why_draft_unloadable(self, family: Family) -> str | None:
+        if family.names_draft_head:
+            return None
+        return "its head has no name by which the modelopt format could keep it in 16 bits"
+
     def tensors(self, linear: Linear) -> dict[str, TensorSpec]:
         tensors = super().tensors(linear)
         if linear.scheme.static_input:
@@ -90,4 +95,6 @@ def _exclusions(plan: QuantizationPlan) -> list[str]:
             return f"*{tower.rpartition('.')[2]}*"
         return experts_of(module) or module
 
-    return list(dict.fromkeys(map(entry, plan.ignore_list)))
+    # A draft has a head even if the files have none, and the loader would quantize it.
+    heads = ["*.head"] if any(name.endswith(".eh_proj") for name in plan.ignored) else []
+    return [*dict.fromkeys(map(entry, plan.ignore_list)), *heads]
