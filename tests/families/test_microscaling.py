@@ -23,7 +23,9 @@ def runs(request, tmp_path_factory):
 def test_a_whole_run_is_served_and_published(runs, scheme, form, most):
     if form == "modelopt" and "mxfp4" in runs.family:
         pytest.skip("the format cannot hold MXFP4 experts")
-    kv_scales = {"kvCache": {}} if form == "modelopt" and runs.family != "deepseek_v32" else {}
+    # MLA takes no KV scales, and GLM's draft takes none under ModelOpt's names.
+    has_kv_scales = form == "modelopt" and runs.family not in ("deepseek_v32", "glm4_moe")
+    kv_scales = {"kvCache": {}} if has_kv_scales else {}
     quantization = {"scheme": scheme, "format": form} | kv_scales
     # A model with random weights loses more to FP4 inputs than a trained one.
     limits = {"maxKl": most, "maxPerplexityIncrease": 1}
