@@ -1,20 +1,23 @@
-"""Each scheme's KL divergence from float32 SmolLM2-135M, with default settings, beside the peer's.
+"""Each scheme's KL divergence from the float32 model, beside the peers' strongest recipes.
 
     python -m benchmarks.accuracy ARTICLES.jsonl [--no-peer] [--schemes NAME ...] [--model M]
 
 ARTICLES has one `text` in each row, such as the articles of WikiText-2's validation split. vLLM
 calibrates once. Each checkpoint is then decoded by the tests' decoder, which shares nothing with
 the writer, and run in transformers with its inputs really quantized. The figures of the verify
-stage are shown beside those.
+stage are shown beside those. A time is that of quantizing alone, which for a peer includes its
+forward passes.
 """
 
 import argparse
 import json
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
 from benchmarks import peers
+from benchmarks.accuracy_peers import GROUP_SIZE
 from benchmarks.divergence import Subject, log_probabilities, mean_kl, perplexity
 from benchmarks.workloads import DEVICE
 from quantcal_worker.engine import environment
@@ -23,7 +26,19 @@ from tests.support.decoding import decode
 from tests.support.jobs import report_in, run_here, write_spec
 from tests.support.rows import write_rows
 
-TARGETS = {"fp8-static": 0.0258, "int8-dynamic": 0.012, "int8-static": 0.05, "w4a16": 0.135}
+TARGETS = {
+    "w4a16": "0.047, and 0.9x the peer's",
+    "nvfp4": "0.14, and 0.7x the peer's",
+    "nvfp4a16": "0.030, and below the peer's",
+    "mxfp4": "below the peer's",
+    "mxfp8": "none",
+    "fp8-static": "below the peer's",
+    "int8-dynamic": "0.0065",
+    "int8-static": "0.034",
+}
+"""For SmolLM2-135M. With another model, each scheme should be below the peer's."""
+# The benchmark measures, and the gate is not its subject.
+UNLIMITED = {"maxKl": 100, "maxPerplexityIncrease": 100}
 
 
 def run_job(folder, name, subject, **sections):
@@ -38,40 +53,70 @@ def run_job(folder, name, subject, **sections):
     return folder / name
 
 
+class SeparateExperts(torch.nn.ModuleList):
+    """Holds a layer's experts as linear modules, under the names that a checkpoint gives them."""
+
+    def __init__(self, stacked):
+        experts, hidden, width = stacked.down_proj.shape
+        shapes = {"gate_proj": (hidden, width), "up_proj": (hidden, width)}
+        shapes["down_proj"] = (width, hidden)
+        super().__init__(
+            torch.nn.ModuleDict({n: torch.nn.Linear(*s, bias=False) for n, s in shapes.items()})
+            for _ in range(experts)
+        )
+
+    def forward(self, x, ids, gates):
+        output = torch.zeros_like(x)
+        for number, expert in enumerate(self):
+            rows, places = torch.where(ids == number)
+            inner = torch.nn.functional.silu(expert.gate_proj(x[rows])) * expert.up_proj(x[rows])
+            output[rows] += expert.down_proj(inner) * gates[rows, places, None]
+        return output
+
+
 def as_served(checkpoint, subject):
     decoded, model = decode(checkpoint), subject.source_model()
-    missing, surplus = model.load_state_dict(decoded.state, strict=False)
+    for block in [each for each in model.modules() if hasattr(each, "experts")]:
+        block.experts = SeparateExperts(block.experts).to(DEVICE)
+    # transformers has its own name for Granite's router.
+    state = {name.replace(".router.layer.", ".router."): t for name, t in decoded.state.items()}
+    missing, surplus = model.load_state_dict(state, strict=False)
     tied = ["lm_head.weight"] if model.config.tie_word_embeddings else []
     assert (missing, surplus) == (tied, []), "only a tied head is not stored"
     decoded.round_inputs_of(model)
     return model
 
 
-def ours(folder, subject, schemes):
+def ours(folder, subject, schemes, refine):
+    """Yields each scheme, its KL and a line about it."""
     calibration, held_out = subject.split_rows()
     write_rows(folder / "rows.jsonl", calibration)
     write_rows(folder / "held-out.jsonl", held_out)
     dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
+    gate = {"dataset": {"uri": "held-out.jsonl", "samples": len(held_out)}} | UNLIMITED
     exact = log_probabilities(subject.source_model(), held_out)
     run_job(folder, "all", subject, dataset=dataset, calibration={"collect": "all"})
     for scheme in schemes:
+        groups = {"groupSize": GROUP_SIZE} if scheme == "w4a16" else {}
         output = run_job(
             folder,
             "out",
             subject,
+            dataset=dataset,
             calibration={"from": "all/calibration"},
-            quantization={"scheme": scheme},
-            verification={"dataset": {"uri": "held-out.jsonl", "samples": len(held_out)}},
+            quantization={"scheme": scheme, "refine": refine} | groups,
+            verification=gate,
         )
         served = log_probabilities(as_served(output / "model", subject), held_out)
-        report = report_in(output)
-        yield (
-            f"quantcal {scheme}: {mean_kl(exact, served):.4f}, for a target of {TARGETS[scheme]}, "
-            f"and perplexity {perplexity(exact, held_out):.2f} to "
-            f"{perplexity(served, held_out):.2f}. "
+        report, kl = report_in(output), mean_kl(exact, served)
+        [seconds] = (each["seconds"] for each in report["stages"] if each["stage"] == "quantize")
+        line = (
+            f"quantcal {scheme}: {kl:.4f}, in {seconds:.0f} s, and perplexity "
+            f"{perplexity(exact, held_out):.2f} to {perplexity(served, held_out):.2f}. "
             f"verify found {report['kl']:.4f}, and {report['basePerplexity']:.2f} to "
             f"{report['perplexity']:.2f}"
         )
+        yield scheme, kl, line
 
 
 def peer_arguments(subject, schemes, results):
@@ -80,24 +125,34 @@ def peer_arguments(subject, schemes, results):
 
 def peer(python, folder, subject, schemes):
     arguments = peer_arguments(subject, schemes, folder / "peer.json")
-    run([*python, "-m", "benchmarks.llm_compressor_peer", *arguments], timeout=None)
+    run([*python, "-m", "benchmarks.accuracy_peers", *arguments], timeout=None)
     return json.loads((folder / "peer.json").read_text())
+
+
+def print_table(found, theirs):
+    for each in theirs:
+        print("{recipe} {scheme}: {kl:.4f}, in {seconds:.0f} s".format(**each))
+    print(f"\n{'Scheme':<14}{'quantcal':>9}{'Best peer':>11}{'Ratio':>7}  Target")
+    for scheme, kl in found.items():
+        best = min(each["kl"] for each in theirs if each["scheme"] == scheme)
+        print(f"{scheme:<14}{kl:9.4f}{best:11.4f}{kl / best:7.2f}  {TARGETS[scheme]}")
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     Subject.add_arguments(parser)
     parser.add_argument("--schemes", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--refine", choices=["auto", "enabled", "disabled"], default="auto")
     peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as beside:
-        task = Path(folder), Subject.of(options), options.schemes
-        theirs = None if options.no_peer else beside.submit(peer, peers.python(options), *task)
-        for line in ours(*task):
+    with tempfile.TemporaryDirectory() as folder:
+        task, found = (Path(folder), Subject.of(options), options.schemes), {}
+        for scheme, kl, line in ours(*task, options.refine):
+            found[scheme] = kl
             print(line, flush=True)
-        for scheme, kl in theirs.result().items() if theirs else ():
-            print(f"llm-compressor {scheme}: {kl:.4f}")
+        if not options.no_peer:
+            print_table(found, peer(peers.python(options), *task))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from benchmarks.workloads import DEVICE
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 8
 
@@ -36,20 +38,28 @@ class Subject:
     def tokenizer(self):
         return transformers.AutoTokenizer.from_pretrained(self.model)
 
-    def split_rows(self):
-        """The start of each article: those to calibrate on, and the last few to measure on."""
+    def article_starts(self, tokens):
         texts = [json.loads(line)["text"] for line in Path(self.articles).read_text().splitlines()]
-        rows = self.tokenizer()(texts, truncation=True, max_length=self.tokens)["input_ids"]
-        return rows[:-HELD_OUT], rows[-HELD_OUT:]
+        return self.tokenizer()(texts, truncation=True, max_length=tokens)["input_ids"]
+
+    def split_rows(self):
+        """Returns the rows to calibrate on, and the starts of the last few articles to measure on.
+
+        The first are the starts of the other articles, and the second pieces of a few of them.
+        """
+        rows = self.article_starts(2 * self.tokens)
+        starts = [ids[: self.tokens] for ids in rows]
+        seconds = [ids[self.tokens :] for ids in rows[:-HELD_OUT] if len(ids) == 2 * self.tokens]
+        return starts[:-HELD_OUT] + seconds[:HELD_OUT], starts[-HELD_OUT:]
 
     def source_model(self):
         loader = transformers.AutoModelForCausalLM
-        return loader.from_pretrained(self.model, dtype=torch.float32).eval()
+        return loader.from_pretrained(self.model, dtype=torch.float32).to(DEVICE).eval()
 
 
 @torch.no_grad()
 def log_probabilities(model, rows):
-    logits = (model(torch.tensor([ids])).logits[0, :-1].cpu() for ids in rows)
+    logits = (model(torch.tensor([ids], device=DEVICE)).logits[0, :-1].cpu() for ids in rows)
     return torch.cat([each.log_softmax(-1) for each in logits])
 
 

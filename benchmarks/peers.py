@@ -1,4 +1,4 @@
-"""Runs llm-compressor, which needs an older transformers than ours, in a process of its own."""
+"""Runs llm-compressor and auto-round, which need an older transformers than ours, apart."""
 
 import os
 import sys

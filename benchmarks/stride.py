@@ -3,7 +3,7 @@
     python -m benchmarks.stride ARTICLES.jsonl [--variants default every] [--schemes NAME ...]
 
 It calibrates on the first six rows of each article, which is enough for the default to skip tokens.
-The KL is measured as in `benchmarks.accuracy`, on rows that are twice as long.
+The KL is measured as in `benchmarks.accuracy`, on rows that are twice as long. Nothing is refined.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.accuracy import TARGETS, as_served, run_job
-from benchmarks.divergence import Subject, log_probabilities, mean_kl
+from benchmarks.divergence import HELD_OUT, Subject, log_probabilities, mean_kl
 from benchmarks.workloads import DEVICE
 from quantcal_worker.common.packing import spans
 from quantcal_worker.engine import environment
@@ -22,11 +22,12 @@ from quantcal_worker.planning import units
 from tests.support.rows import write_rows
 
 VARIANTS = {"default": nullcontext(), "every": mock.patch.object(units, "with_stride", list)}
+SCHEMES = ["fp8-static", "int8-dynamic", "int8-static", "w4a16"]
 ROWS_OF_AN_ARTICLE, SHORTEST_ROW = 6, 17
 
 
 def measure(folder, subject, schemes):
-    articles, _ = replace(subject, tokens=ROWS_OF_AN_ARTICLE * subject.tokens).split_rows()
+    articles = subject.article_starts(ROWS_OF_AN_ARTICLE * subject.tokens)[:-HELD_OUT]
     pieces = (ids[at.start : at.stop] for ids in articles for at in spans(len(ids), subject.tokens))
     rows = [ids for ids in pieces if len(ids) >= SHORTEST_ROW]
     dataset = {"uri": str(write_rows(folder / "rows.jsonl", rows)), "samples": len(rows)}
@@ -46,7 +47,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     Subject.add_arguments(parser)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--schemes", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--schemes", nargs="+", choices=TARGETS, default=SCHEMES)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
     for variant in options.variants:

@@ -1,7 +1,7 @@
 """How a stage ends: its exit code, and the JSON that it leaves as its termination message."""
 
 from enum import IntEnum, StrEnum
-from typing import Final
+from typing import Final, Literal
 
 from quantcal_api.base import ApiModel
 
@@ -76,6 +76,8 @@ class PlanSummary(ApiModel):
     """Whether an earlier run stored the whole calibration, so that calibrating needs no GPU."""
     checkpoint_bytes: int | None = None
     """The size of the checkpoint's tensors."""
+    refines_on: Literal["cpu", "cuda"] | None = None
+    """Where the checkpoint is refined, if any of that is left to do."""
     measured: bool = False
     """Whether an earlier run measured this checkpoint, so that verifying needs no GPU."""
     replaces: bool = False

@@ -36,6 +36,24 @@ def parallelism_of(spec: Spec, role: Role) -> Parallelism:
     return spec.verification_parallelism if role is Role.VERIFY else spec.parallelism
 
 
+def keeps_quantize_off_gpus(spec: Spec) -> bool:
+    """Tells whether the quantize pods are given no GPU, or nodes that may have none."""
+    own = spec.pods.quantize
+    if (asked := own.resources.limits.get(GPU, own.resources.requests.get(GPU))) is not None:
+        return str(asked) == "0"
+    return bool(own.node_selector or own.affinity)
+
+
+def as_planned(spec: Spec, plan: PlanSummary | None) -> Spec:
+    """Returns the spec from which pods are built. A plan that refines on a GPU changes it."""
+    if not plan or plan.refines_on != "cuda":
+        return spec
+    pods = spec.pods.with_quantize_beside_calibrate()
+    asked = pods.quantize.resources
+    resources = asked.replace(limits=asked.limits | {GPU: gpus(spec, Role.QUANTIZE) or 1})
+    return spec.replace(pods=pods.replace(quantize=pods.quantize.replace(resources=resources)))
+
+
 def gpus(spec: Spec, role: Role) -> int | str:
     """Returns the number of GPUs that each pod of a role holds."""
     if role is Role.QUANTIZE:

@@ -150,7 +150,8 @@ class Pods(PodSettings):
     merge: PodSettings = Field(default_factory=PodSettings)
     """Settings for the pod that writes the calibration artifacts."""
     quantize: PodSettings = Field(default_factory=PodSettings)
-    """Settings for the pods that write the checkpoint."""
+    """Settings for the pods that write the checkpoint. If they refine it on a GPU, these go on top
+    of those of `calibrate`, but for its resources."""
     verify: PodSettings = Field(default_factory=PodSettings)
     """Settings for the pods that hold verification's GPUs. They go on top of those of
     `calibrate`."""
@@ -162,6 +163,12 @@ class Pods(PodSettings):
         for layer in (Role.CALIBRATE, role) if role is Role.VERIFY else (role,):
             settings = _overlay(settings, getattr(self, layer).model_dump(exclude_none=True))
         return PodSettings.model_validate(settings)
+
+    def with_quantize_beside_calibrate(self) -> "Pods":
+        """Sends the quantize pods to calibration's nodes and queue, with their own resources."""
+        placed = self.calibrate.model_dump(exclude={"resources"}, exclude_none=True)
+        own = _overlay(placed, self.quantize.model_dump(exclude_none=True))
+        return self.replace(quantize=PodSettings.model_validate(own))
 
 
 def _overlay(below: Any, above: Any) -> Any:

@@ -221,6 +221,9 @@ class Quantization(ApiModel):
     """Chooses 4-bit scales by the error that they cause, rather than by the largest weight."""
     error_feedback: bool = True
     """Lets later weights make up for the rounding of earlier ones, as GPTQ does."""
+    refine: Literal["auto", "enabled", "disabled"] = "auto"
+    """Runs the model layer by layer, and rounds each module under its input's full Hessian. `auto`
+    does so where that is more accurate, and a GPU or a small model makes it affordable."""
     parallelism: int = Field(1, ge=1, le=256)
     """The number of pods that share the work. It never changes the checkpoint."""
 

@@ -71,20 +71,25 @@ def test_the_accuracy_benchmark_agrees_with_verify(printed_by, subject):
     assert [before, after] == pytest.approx(verified, rel=0.01)
 
 
-def test_the_llm_compressor_peer_benchmark_runs_up_to_the_peer(subject, tmp_path, monkeypatch):
-    """llm-compressor cannot be installed beside our transformers, so a fault stands in for it."""
-    from benchmarks import llm_compressor_peer
+def test_the_accuracy_peers_benchmark_runs_up_to_the_peers(subject, tmp_path, monkeypatch, capsys):
+    """The peers cannot be installed beside our transformers, so a fault stands in for them."""
+    from benchmarks import accuracy_peers
 
-    def spoil_w4a16(model, scheme, *_):
+    def spoil(model, scheme, recipe, *_):
         if scheme == "w4a16":
-            model.lm_head.weight.data.mul_(2)
+            model.lm_head.weight.data.mul_(2 if recipe == accuracy_peers.AWQ_GPTQ else 3)
+        return model
 
-    monkeypatch.setattr(llm_compressor_peer, "quantize", spoil_w4a16)
+    monkeypatch.setattr(accuracy_peers, "quantize", spoil)
     results = tmp_path / "peer.json"
-    llm_compressor_peer.main(accuracy.peer_arguments(subject, accuracy.TARGETS, results))
+    accuracy_peers.main(accuracy.peer_arguments(subject, accuracy.TARGETS, results))
     found = json.loads(results.read_text())
-    assert found.pop("w4a16") > 0.1
-    assert found == {"fp8-static": 0, "int8-dynamic": 0, "int8-static": 0}
+    assert {each["scheme"] for each in found} == accuracy.TARGETS.keys()
+    assert all(each["kl"] == 0 for each in found if each["scheme"] != "w4a16")
+    [best] = (each["kl"] for each in found if each["recipe"] == accuracy_peers.AWQ_GPTQ)
+    assert best > 0.1
+    accuracy.print_table({"w4a16": best / 2}, found)
+    assert figures(r"w4a16 +\S+ +\S+ +#  0.047", capsys.readouterr().out) == [[0.5]]
 
 
 def test_the_gate_benchmark_judges_a_recipe(printed_by, subject):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import fetching, floor, llm_compressor_job, stride, whole_job
+from benchmarks import fetching, floor, llm_compressor_job, refinement, stride, whole_job
 from benchmarks.workloads import TINY_LLAMA, write_llama
 from tests.engine.test_benchmarks import figures, printed_by, subject  # noqa: F401 - Fixtures.
 from tests.support.rows import write_token_rows
@@ -37,6 +37,15 @@ def test_the_stride_benchmark_skips_tokens_only_by_default(printed_by, subject, 
     printed = printed_by(stride, *subject.arguments, "--schemes int8-dynamic")
     (default,), (every,) = figures(r"int8-dynamic: KL #", printed)
     assert 0 < every != default
+
+
+def test_the_refinement_benchmark_measures_two_depths_and_two_counts_of_experts(printed_by):  # noqa: F811
+    printed = printed_by(refinement, "hy3 --tiny --no-peer")
+    runs = figures(
+        r"hy3, # layers, # experts, 128 tokens, on cpu: # s, .* # GiB of the host", printed
+    )
+    assert [run[:2] for run in runs] == [[1, 16], [3, 16], [1, 192]]
+    assert all(seconds > 0 and memory > 0.1 for _, _, seconds, memory in runs)
 
 
 @pytest.fixture

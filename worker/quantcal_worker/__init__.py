@@ -13,6 +13,7 @@ Start reading at `stages`. Each package imports only those below it:
     distributed   runs a pool of actors, and alone imports Ray
     engine        hooks observers into the model, and alone imports vLLM
     metrics       computes KL divergence, perplexity and latency
+    refinement    rounds the weights layer by layer, while it runs the model in transformers
     quantization  holds the quantization plan, the weight algorithms and the formats
     statistics    merges, stores and reads the activation statistics
     plan          defines the types of the stored plan

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from quantcal_api.outcome import Accuracy
-from quantcal_api.pod_resources import ENGINE_ROLES
+from quantcal_api.pod_resources import ENGINE_ROLES, as_planned
 from quantcal_api.spec import Spec
 from quantcal_api.stages import Phase, Stage, Topology
 from quantcal_api.status import JobFailure, Reason, Status
@@ -31,7 +31,8 @@ def advance(observed: Observed, spec: Spec, installation: Installation) -> Trans
         return _at_rest(status, Phase.SUCCEEDED, _success(accuracy))
 
     image = status.worker_image or installation.worker_image
-    context = AttemptContext(observed.owner, spec, image, stage, observed.labels, status.plan)
+    planned = as_planned(spec, status.plan)
+    context = AttemptContext(observed.owner, planned, image, stage, observed.labels, status.plan)
     violation = installation.violation(spec)
     status = failure_policy.revived(status, spec, context.settings_hash, forbidden=bool(violation))
     if status.failure:

@@ -23,8 +23,12 @@ _M_MMAP_THRESHOLD: Final = -3
 class ComputeDevice:
     """Runs the arithmetic: on a GPU one piece at a time, and on a CPU one on each core."""
 
-    def __init__(self, device: torch.device, pool: ThreadPoolExecutor, workers: int) -> None:
+    def __init__(
+        self, device: torch.device, pool: ThreadPoolExecutor, workers: int, threads: int
+    ) -> None:
         self.device, self._pool, self._workers = device, pool, workers
+        self._threads = threads
+        """What torch was allowed before, as by OMP_NUM_THREADS."""
         self.chunk_weights = 2**26 if device.type == "cuda" else 2**20
         """How many weights are rounded at once: few for a core's cache, many for a GPU."""
         self._seconds_by_worker = defaultdict[int, float](float)
@@ -42,6 +46,17 @@ class ComputeDevice:
 
         return self._pool.map(timed, items)
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Gives the whole device to this thread, for work that comes in large matmuls."""
+        start = time.monotonic()
+        torch.set_num_threads(min(self._workers, self._threads))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(1)
+            self._seconds_by_worker[0] += (time.monotonic() - start) * self._workers
+
 
 @contextmanager
 def open_compute_device(*, allow_gpu: bool) -> Iterator[ComputeDevice]:
@@ -58,7 +73,7 @@ def open_compute_device(*, allow_gpu: bool) -> Iterator[ComputeDevice]:
     stream = torch.cuda.stream(torch.cuda.default_stream()) if on_gpu else nullcontext()
     try:
         with stream, ThreadPoolExecutor(cores) as pool:
-            yield ComputeDevice(torch.device("cuda" if on_gpu else "cpu"), pool, cores)
+            yield ComputeDevice(torch.device("cuda" if on_gpu else "cpu"), pool, cores, threads)
     finally:
         torch.set_num_threads(threads)
 

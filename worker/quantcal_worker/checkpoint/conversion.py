@@ -14,7 +14,7 @@ from quantcal_worker.checkpoint.smoothing_scales import smoothing_scales
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.packing import spans
 from quantcal_worker.quantization import scaling
-from quantcal_worker.quantization.activation_scales import input_amax
+from quantcal_worker.quantization.activation_scales import static_amax
 from quantcal_worker.quantization.algorithms import ALGORITHMS
 from quantcal_worker.quantization.algorithms.base import WeightAlgorithm
 from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
@@ -22,6 +22,7 @@ from quantcal_worker.quantization.formats.base import Quantized
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.plan import FusedModule, Members
 from quantcal_worker.quantization.scale_search import search_scales
+from quantcal_worker.quantization.scaling import Rounded
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.storage.safetensors import StoredTensor
@@ -55,7 +56,9 @@ class LayerConverter:
     ) -> None:
         self._layer, self._layout, self._ranges, self._compute = layer, layout, ranges, compute
         self._weights, self._stats = layout.weights, LayerStats(channels)
-        self._smoothing = smoothing_scales(layer, layout, self._stats, compute)
+        self.smoothing = smoothing_scales(layer, layout, self._stats, compute)
+        self.refined: dict[str, Rounded] = {}
+        """The members that refinement has rounded already."""
         self._fitted: dict[tuple[str, str], _Fitted] = {}
         self._locks = defaultdict[str, threading.Lock](threading.Lock)
 
@@ -72,26 +75,20 @@ class LayerConverter:
             yield Task(partial(self._quantize, module), size // 4 if on_gpu else size)
 
     def _copy(self, name: str, rows: range | None) -> list[NamedTensor]:
-        values = self._smoothing.folded(name, self._weights.load(name, rows))
+        values = self.smoothing.folded(name, self._weights.load(name, rows))
         return [(name, check_finite(name, values.to(self._weights.dtype_of(name))))]
 
     def _quantize(self, module: FusedModule) -> list[NamedTensor]:
-        layout, fitted = self._layout, self._fit(module)
-        weights = self._load_on_device(module.members)
+        layout = self._layout
         scale_dtype = layout.format.scale_dtype(layout.linear(module, module.members[0]))
-        amax = max(self._amax(member, weight) for member, weight in weights.items())
-        allowed = scaling.WeightScales(module.scheme.weights, scale_dtype, amax)
-        input_scale = self._input_scale(module, fitted.stats, scale_dtype)
-
+        input_scale = self._input_scale(module, scale_dtype)
         stored = []
-        for member in module.members:
-            rounded = self._round(module, member, weights.pop(member), fitted, allowed)
+        for member, rounded in zip(module.members, self._rounded(module, scale_dtype), strict=True):
             linear, bias = layout.linear(module, member), None
             if linear.bias_dtype:
-                bias = self._smoothing.folded(
-                    f"{member}.bias", self._weights.load(f"{member}.bias")
-                )
-            quantized = Quantized(*rounded, input_scale, bias, allowed.global_scale)
+                bias = self.smoothing.folded(f"{member}.bias", self._weights.load(f"{member}.bias"))
+            scales = rounded.scales.cpu()
+            quantized = Quantized(rounded.values, scales, input_scale, bias, rounded.global_scale)
             for suffix, spec in layout.format.tensors(linear).items():
                 try:
                     values = spec.make(quantized)
@@ -102,27 +99,36 @@ class LayerConverter:
                 stored.append((name, check_finite(name, values.to(spec.dtype))))
         return stored
 
+    def _rounded(self, module: FusedModule, scale_dtype: torch.dtype) -> Iterator[Rounded]:
+        if module.members[0] in self.refined:
+            yield from map(self.refined.pop, module.members)
+            return
+        fitted, weights = self._fit(module), self._load_on_device(module.members)
+        amax = max(self._amax(member, weight) for member, weight in weights.items())
+        allowed = scaling.WeightScales(module.scheme.weights, scale_dtype, amax)
+        for member in module.members:
+            yield self._round(module, member, weights.pop(member), fitted, allowed)
+
     def _fit(self, module: FusedModule) -> _Fitted:
         """The experts of a layer read one input, so the algorithm is fitted once for them."""
         stats = self._stats.of(module.name)
         name = stats.name if stats else module.name
         with self._locks[name]:
             if (key := (name, module.algorithm)) not in self._fitted:
-                if stats and (scales := self._smoothing.inputs.get(module.members[0])) is not None:
+                if stats and (scales := self.smoothing.inputs.get(module.members[0])) is not None:
                     stats = stats.smoothed(scales)
                 algorithm = ALGORITHMS[module.algorithm].fit(stats, self._compute.device)
                 self._fitted[key] = _Fitted(stats, algorithm)
             return self._fitted[key]
 
-    def _input_scale(
-        self, module: FusedModule, stats: InputStats | None, scale_dtype: torch.dtype
-    ) -> torch.Tensor | None:
+    def _input_scale(self, module: FusedModule, scale_dtype: torch.dtype) -> torch.Tensor | None:
         if not (args := module.scheme.static_input):
             return None
-        if stats and module.members[0] in self._smoothing.inputs:
-            amax = float(stats.amax.max())
+        scales = self.smoothing.inputs.get(module.members[0])
+        if scales is not None and (stats := self._stats.of(module.name)):
+            amax = float((stats.amax / scales).max())
         else:
-            amax = input_amax(self._ranges, module.name)
+            amax = static_amax(self._ranges, module.name, args)
         return scaling.input_scale(amax, args, scale_dtype)
 
     def _round(
@@ -132,8 +138,7 @@ class LayerConverter:
         weight: torch.Tensor,
         fitted: _Fitted,
         allowed: scaling.WeightScales,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the quantized values, which are still on the device, and their scales."""
+    ) -> Rounded:
         args, device = module.scheme.weights, self._compute.device
         hessian = None
         if module.observer == "mse" and fitted.stats:
@@ -152,7 +157,8 @@ class LayerConverter:
             return scales
 
         scales = self._map_chunks(round_chunk, member, weight)
-        return values, (scales[0] if args.strategy == "tensor" else torch.cat(scales)).cpu()
+        joined = scales[0] if args.strategy == "tensor" else torch.cat(scales)
+        return Rounded(values, joined, allowed.global_scale)
 
     def _load_on_device(self, members: Members) -> dict[str, torch.Tensor]:
         reader, device = self._weights.keeping_last_read(), self._compute.device
@@ -180,9 +186,7 @@ class LayerConverter:
 
         def run(span: range) -> torch.Tensor:
             rows = slice(span.start, span.stop)
-            return work(
-                self._smoothing.folded(f"{member}.weight", weight[rows].float(), rows), rows
-            )
+            return work(self.smoothing.folded(f"{member}.weight", weight[rows].float(), rows), rows)
 
         blocks = max(1, self._compute.chunk_weights // weight.shape[1] // _CHUNK_ROW_MULTIPLE)
         return list(self._compute.map(run, spans(len(weight), blocks * _CHUNK_ROW_MULTIPLE)))

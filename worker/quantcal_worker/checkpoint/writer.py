@@ -14,7 +14,7 @@ from quantcal_worker.checkpoint.model_folder import ModelFolder, as_json
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.model.source import INDEX
-from quantcal_worker.quantization.layout import Layout, Shard
+from quantcal_worker.quantization.layout import LayerPlan, Layout, Shard
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.storage.safetensors import StoredTensor
@@ -41,16 +41,24 @@ class Writer:
         def tasks() -> Iterator[Task]:
             for shard in shards:
                 for layer in shard.layers:
-                    yield from LayerConverter(
-                        layer, self.layout, self.ranges, self.channels, compute
-                    ).tasks()
+                    yield from self.converter(layer, compute).tasks()
                 yield _END_OF_FILE
 
         with closing(_in_order(tasks())) as results:
             for shard in shards:
-                pieces = (piece for result in takewhile(len, results) for piece in result)
-                self.folder.write(shard.file, as_safetensors(self.layout.tensors(shard), pieces))
+                self._store(shard, takewhile(len, results))
                 yield shard
+
+    def converter(self, layer: LayerPlan, compute: ComputeDevice) -> LayerConverter:
+        return LayerConverter(layer, self.layout, self.ranges, self.channels, compute)
+
+    def write_converted(self, shard: Shard, converters: Iterable[LayerConverter]) -> None:
+        with closing(_in_order(task for each in converters for task in each.tasks())) as results:
+            self._store(shard, results)
+
+    def _store(self, shard: Shard, results: Iterable[list[NamedTensor]]) -> None:
+        pieces = (piece for result in results for piece in result)
+        self.folder.write(shard.file, as_safetensors(self.layout.tensors(shard), pieces))
 
     def finish(self) -> None:
         """Writes every missing file but config.json. All shards must be there."""

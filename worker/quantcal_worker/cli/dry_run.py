@@ -42,6 +42,8 @@ class DryRun(PlanSummary):
     dataset_files: dict[str, int]
     """The number of calibration samples from each file."""
     verification_tokens: int | None = None
+    refinement_tokens: int | None = None
+    why_unrefined: str | None = None
     tensor_parallel_sizes: list[int] | None = None
     expert_parallel: bool
     notes: list[str]
@@ -73,6 +75,8 @@ def dry_run(spec: Spec) -> DryRun:
         },
         dataset_files=job.dataset_files,
         verification_tokens=sum(planned.baseline.lengths) if planned else None,
+        refinement_tokens=job.plan.refinement and sum(job.plan.refinement.lengths),
+        why_unrefined=job.plan.why_unrefined,
         tensor_parallel_sizes=job.layout.plan.tensor_parallel_sizes if job.planned_layout else None,
         expert_parallel=spec.parallelism.expert_parallel,
         notes=[*(job.layout.plan.notes if job.planned_layout else ()), *job.plan.notes],
@@ -104,7 +108,7 @@ def _children(stage: Stage, spec: Spec, plan: PlanSummary) -> Iterator[Child]:
             kind="Job" if role is own.job else "RayCluster",
             role=role,
             pods=pods,
-            gpus_per_pod=pod_resources.gpus(spec, role),
+            gpus_per_pod=pod_resources.gpus(pod_resources.as_planned(spec, plan), role),
             disk_bytes_per_pod=pod_resources.cached_bytes(spec, role, plan),
         )
 
@@ -116,6 +120,11 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
             size_in_words(result) + (", all stored already" if result.calibrated else ""),
         )
         yield "Rows", _files(result.dataset_files)
+    if result.refinement_tokens:
+        places = {"cuda": "on a GPU", "cpu": "on the CPU", None: "stored already"}
+        yield "Refinement", f"{result.refinement_tokens:,} tokens, {places[result.refines_on]}"
+    elif result.checkpoint_bytes:
+        yield "Refinement", "none" + (f", because {why}" if (why := result.why_unrefined) else "")
     if result.verification_tokens:
         stored = ", measured already" if result.measured else ""
         yield "Verification", f"{result.verification_tokens:,} tokens{stored}"

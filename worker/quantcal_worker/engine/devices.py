@@ -18,6 +18,10 @@ _FIRST_DRIVER: Final = {12: 525, 13: 580}
 _KERNEL_MODULE_VERSION: Final = Path("/sys/module/nvidia/version")
 
 
+def has_usable_gpu() -> bool:
+    return count_gpus() > 0 and not why_too_old()
+
+
 def count_gpus() -> int:
     import torch
 

@@ -138,6 +138,19 @@ class VerificationPlan(ApiModel):
     notes: list[str]
 
 
+class Refinement(ApiModel):
+    method: int
+    """A version number, raised when refining gives other values."""
+    device: Device
+    corrects: bool
+    """Whether each module makes up for the errors of those before it."""
+    lengths: list[int]
+    tokens: str
+    """A digest of the rows."""
+    segments: list[int]
+    """The index of each segment's first shard."""
+
+
 class SideFiles(ApiModel):
     copied: list[str] = Field(default_factory=list)
     """The source's files that are published beside the weights."""
@@ -183,6 +196,9 @@ class Plan(ApiModel):
     coverage: CollectedStats
     reused: str | None = None
     """The digest of the statistics in `calibration.from`. Such a plan has no engine or units."""
+    refinement: Refinement | None = None
+    why_unrefined: str | None = None
+    """Why `refine: auto` does not refine a scheme that would gain by it."""
     verification: VerificationPlan | None = None
     evaluates_source: bool = False
     """Whether calibration's replicas also measure the source for verification."""

@@ -47,7 +47,7 @@ def _units_of_format_1(plan: Plan) -> list[Unit]:
     lengths = [length for unit in plan.units for length in unit.lengths]
     searched = sum(len(unit.lengths) for unit in plan.units if unit.histograms)
     units = cut_into_units(lengths, plan.engine.max_batched_tokens, searched, unit_batches=4)
-    return with_moments(units) if plan.engine.observe_channels else units
+    return with_moments(units, within=2**17) if plan.engine.observe_channels else units
 
 
 def _has_same_signature(plan: Plan, fingerprint: str, workspace: Workspace) -> bool:

@@ -1,5 +1,6 @@
 """Checks a job and makes its plan. No engine starts, and nothing is written to the output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,6 +31,7 @@ from quantcal_worker.planning import legacy_outputs, memory, trials
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
 from quantcal_worker.planning.images import on_missing_images, plan_images
 from quantcal_worker.planning.model_checks import check_model
+from quantcal_worker.planning.refinement import Choice, choose_refinement
 from quantcal_worker.planning.reuse import Reuse
 from quantcal_worker.planning.rows import Rows, choose_rows
 from quantcal_worker.planning.side_files import choose_side_files
@@ -37,13 +39,17 @@ from quantcal_worker.planning.units import plan_units
 from quantcal_worker.planning.verification import can_evaluate_source, plan_verification
 from quantcal_worker.quantization.build import build_plan
 from quantcal_worker.quantization.layout import Layout
-from quantcal_worker.quantization.notes import on_planned_statistics, on_stored_statistics
+from quantcal_worker.quantization.notes import (
+    on_experts_products,
+    on_planned_statistics,
+    on_stored_statistics,
+)
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.statistics import file_names
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.storage import Folder
 from quantcal_worker.workspace.context import JobContext
-from quantcal_worker.workspace.output_dir import OutputLock
+from quantcal_worker.workspace.output_dir import OutputLock, is_same_run
 from quantcal_worker.workspace.workspace import Workspace
 
 UNHASHED = "unknown"
@@ -57,6 +63,7 @@ class PlannedJob(JobContext):
     rows: Rows
     planned_layout: Layout | None
     """The checkpoint's layout, or None if the job only calibrates."""
+    refinement_rows: Sequence[Sample] = ()
     is_measured: bool = False
     """Whether every result that verification would start an engine for is stored already."""
 
@@ -89,9 +96,16 @@ class PlannedJob(JobContext):
         }
 
 
-def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -> PlannedJob:
+def plan_job(
+    spec: Spec,
+    *,
+    engines_are_local: bool,
+    is_dry_run: bool = False,
+    quantizer: Device | None = None,
+) -> PlannedJob:
     """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine.
 
+    `quantizer` is the device that the quantize stage will have, if it is not the engines'.
     A dry run gets the fingerprint `UNHASHED` if it would take long, and nothing depends on it.
     """
     source, workspace = SourceModel(spec.model, spec.storage), Workspace(spec)
@@ -139,19 +153,37 @@ def plan_job(spec: Spec, *, engines_are_local: bool, is_dry_run: bool = False) -
     plan = plan.replace(evaluates_source=can_evaluate_source(plan, source.config))
     if tried:
         plan = _with_notes(plan, trials.check_job(spec, source, plan, layout, tried))
+    choice = choose_refinement(spec, layout, rows, quantizer or device)
+    plan = plan.replace(why_unrefined=choice.why_not)
     if layout:
-        plan = _with_checkpoint_notes(plan, layout, workspace.reused)
+        plan = _with_checkpoint_notes(plan, layout, workspace.reused, choice)
     memory.check_fits(spec, plan, source, layout, on_this_cpu=engines_are_local and device == "cpu")
 
     # Hashing may read the whole model, so every refusal that can do without it comes first.
     has_results = reuse or any(pair.locks for pair in workspace.dirs.values())
     if is_dry_run and not has_results and is_slow_to_hash(source, workspace.source_hashes):
-        return PlannedJob(spec, plan.replace(fingerprint=UNHASHED), workspace, source, rows, layout)
+        plan = plan.replace(fingerprint=UNHASHED, refinement=choice.refinement)
+        return PlannedJob(spec, plan, workspace, source, rows, layout)
     plan = _with_digests(plan, spec, source, layout, workspace)
     if reuse:
         reuse.check_weights(plan)
+    plain = legacy_outputs.recognize(plan, spec, source, workspace)
+    if not choice.refinement or _keeps_unrefined(spec, plain, workspace):
+        if choice.refinement:
+            plain = plain.replace(why_unrefined="the output holds an unrefined one of this job")
+        return PlannedJob(spec, plain, workspace, source, rows, layout)
+    recipe = digest(plan.recipe, choice.refinement.replace(device="cpu"))
+    plan = plan.replace(refinement=choice.refinement, recipe=recipe)
     plan = legacy_outputs.recognize(plan, spec, source, workspace)
-    return PlannedJob(spec, plan, workspace, source, rows, layout)
+    return PlannedJob(spec, plan, workspace, source, rows, layout, choice.rows)
+
+
+def _keeps_unrefined(spec: Spec, plain: Plan, workspace: Workspace) -> bool:
+    """Tells whether the output has this job's checkpoint from a run that did not refine it."""
+    if spec.quantization and spec.quantization.refine == "enabled":
+        return False
+    run_id, locks = workspace.run_id(plain, "model"), workspace.dirs["model"].locks
+    return any(is_same_run(lock, run_id) and lock.state != "rejected" for lock in locks)
 
 
 def _set_up_device(spec: Spec, source: SourceModel, *, engines_are_local: bool) -> Device:
@@ -234,13 +266,18 @@ def notes_on_statistics(layout: Layout, plan: Plan, reused: Folder | None) -> li
     """Returns a note for each algorithm that the statistics are too thin for."""
     if not layout.plan.techniques:
         return []
+    notes = list(on_experts_products(layout.plan))
     if reused:
-        return list(on_stored_statistics(layout.plan, ChannelFile(reused)))
-    return list(on_planned_statistics(layout.plan, plan, layout.weights.tensors))
+        return [*notes, *on_stored_statistics(layout.plan, ChannelFile(reused))]
+    return [*notes, *on_planned_statistics(layout.plan, plan, layout.weights.tensors)]
 
 
-def _with_checkpoint_notes(plan: Plan, layout: Layout, reused: Folder | None) -> Plan:
-    notes = notes_on_statistics(layout, plan, reused)
+def _with_checkpoint_notes(
+    plan: Plan, layout: Layout, reused: Folder | None, choice: Choice
+) -> Plan:
+    notes = []
+    if not choice.refinement:  # Refinement takes its own Hessians.
+        notes = notes_on_statistics(layout, plan, reused)
     if plan.verification and plan.verification.emulated:
         notes.append(f"the checkpoint is emulated, and not served: {plan.verification.emulated}")
     return _with_notes(plan, notes)

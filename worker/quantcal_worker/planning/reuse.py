@@ -11,6 +11,7 @@ from quantcal_worker.common.errors import StageError, and_more
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import CollectedStats, Plan
 from quantcal_worker.planning.model_checks import check_source_type
+from quantcal_worker.planning.refinement import is_wanted
 from quantcal_worker.planning.rows import Rows, choose_rows
 from quantcal_worker.planning.stats_match import find_mismatch
 from quantcal_worker.quantization.plan import QuantizationPlan
@@ -125,8 +126,10 @@ class Reuse:
 
 def _unused_settings(spec: Spec) -> list[str]:
     default = Calibration()
+    gives_held_out = spec.verifies and spec.verification.dataset.uri is None
+    may_refine = spec.quantization and is_wanted(spec.quantization)
     given = {
-        "dataset": spec.dataset and not (spec.verifies and spec.verification.dataset.uri is None),
+        "dataset": spec.dataset and not (gives_held_out or may_refine),
         "calibration.collect": spec.calibration.collect != default.collect,
         "calibration.kvCache": spec.calibration.kv_cache != default.kv_cache,
     }

@@ -70,11 +70,11 @@ def cut_into_units(
     ]
 
 
-def with_moments(units: Sequence[Unit]) -> list[Unit]:
+def with_moments(units: Sequence[Unit], within: int = MOMENT_TOKENS) -> list[Unit]:
     """Marks the first units as those that collect the products of input channels."""
     before = accumulate((unit.tokens for unit in units), initial=0)
     return [
-        unit.replace(moments=tokens < MOMENT_TOKENS and unit.index < MOMENT_UNITS)
+        unit.replace(moments=tokens < within and unit.index < MOMENT_UNITS)
         for unit, tokens in zip(units, before, strict=False)
     ]
 

@@ -38,6 +38,12 @@ class LayerPlan:
     unquantized: list[str] = field(default_factory=list)
     smoothing: list[SmoothingMapping] = field(default_factory=list)
 
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the source's tensors, with a bias for each module, which it may lack."""
+        members = (member for module in self.modules for member in module.members)
+        return [*self.unquantized, *(f"{m}.{part}" for m in members for part in ("weight", "bias"))]
+
 
 @dataclass(frozen=True)
 class Shard:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -95,6 +95,17 @@ class WeightScales:
             tiles = functional.pad(weight.abs(), (0, -columns % width, 0, -rows % height))
             amax = tiles.view(len(tiles) // height, height, -1, width).amax((1, 3))
         return self.round_up(scale_for(amax, self.args.dtype, torch.float32))
+
+
+class Rounded(NamedTuple):
+    """A quantized weight. Its values have one of `TORCH_DTYPES`, and its scales are float32."""
+
+    values: torch.Tensor
+    scales: torch.Tensor
+    global_scale: float | None
+
+    def expanded(self, args: QuantizationArgs) -> torch.Tensor:
+        return self.values.float() * expand(self.scales, args, *self.values.shape)
 
 
 def _round_up_to_bits(values: torch.Tensor, mantissa: int) -> torch.Tensor:

@@ -10,13 +10,22 @@ from quantcal_api.spec import Spec
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.plan.types import Device
 from quantcal_worker.planning.planner import PlannedJob, plan_job
 from quantcal_worker.verification.gate import needs_engines
 
 
-def check(spec: Spec, *, engines_are_local: bool = False, is_dry_run: bool = False) -> PlannedJob:
-    """Plans the job, or refuses it. `engines_are_local` says that vLLM will run on this machine."""
-    job = plan_job(spec, engines_are_local=engines_are_local, is_dry_run=is_dry_run)
+def check(
+    spec: Spec,
+    *,
+    engines_are_local: bool = False,
+    is_dry_run: bool = False,
+    quantizer: Device | None = None,
+) -> PlannedJob:
+    """Plans the job, or refuses it. The options are those of `plan_job`."""
+    job = plan_job(
+        spec, engines_are_local=engines_are_local, is_dry_run=is_dry_run, quantizer=quantizer
+    )
     if not spec.output.overwrite:
         _check_output_is_available(job)
     return replace(job, is_measured=_is_measured(job))
@@ -27,9 +36,17 @@ def summarize(job: PlannedJob) -> PlanSummary:
     return job.plan.summary.replace(
         calibrated=not job.workspace.uncalibrated(job.plan),
         checkpoint_bytes=job.layout.size_bytes if job.spec.quantization else None,
+        refines_on=job.plan.refinement.device
+        if job.plan.refinement and has_to_write(job)
+        else None,
         measured=job.is_measured,
         replaces=bool(job.workspace.staged_outputs(job.plan)),
     )
+
+
+def has_to_write(job: PlannedJob) -> bool:
+    model = ModelFolder.of(job)
+    return not model.output_dir.keeps_files(job.locks["model"]) or bool(model.unwritten())
 
 
 def size_in_words(plan: PlanSummary) -> str:

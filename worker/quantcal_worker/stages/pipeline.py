@@ -11,8 +11,10 @@ from quantcal_worker.engine.devices import (
     check_driver_here,
     check_gpus_here,
     gpu_memory_here,
+    has_usable_gpu,
     resolve_device,
 )
+from quantcal_worker.plan.types import Device
 from quantcal_worker.stages.calibrate import calibrate
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
@@ -34,8 +36,12 @@ def run(spec: Spec, ray_address: str | None = None) -> None:
 
 
 def _run_stages(spec: Spec, ray_address: str | None) -> None:
+    # The quantize stage runs here, whatever GPUs a cluster has.
+    quantizer: Device | None = "cpu" if ray_address and not has_usable_gpu() else None
     runners: dict[Stage, Callable[[], object]] = {
-        Stage.PREPARE: partial(prepare, spec, engines_are_local=not ray_address),
+        Stage.PREPARE: partial(
+            prepare, spec, engines_are_local=not ray_address, quantizer=quantizer
+        ),
         Stage.CALIBRATE: partial(calibrate, spec, ray_address),
         Stage.MERGE: partial(merge, spec),
         Stage.QUANTIZE: partial(quantize, spec, gpu_is_optional=bool(ray_address)),

@@ -7,17 +7,20 @@ from quantcal_worker.common.sizes import format_size
 from quantcal_worker.engine.devices import gpu_capability_here
 from quantcal_worker.engine.gpu_capability import check_gpu_can_serve
 from quantcal_worker.model.hashes import store_hashes
+from quantcal_worker.plan.types import Device
 from quantcal_worker.planning.planner import PlannedJob
-from quantcal_worker.stages.check import check, size_in_words
+from quantcal_worker.stages.check import check, has_to_write, size_in_words
 from quantcal_worker.verification.result_cache import ResultCache
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.workspace import Workspace
 
 
-def prepare(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
-    """Runs the stage. `engines_are_local` says that vLLM will run on this machine."""
+def prepare(
+    spec: Spec, *, engines_are_local: bool = False, quantizer: Device | None = None
+) -> PlannedJob:
+    """Runs the stage. The options are those of `plan_job`."""
     Workspace(spec).finish_switch()
-    job = check(spec, engines_are_local=engines_are_local)
+    job = check(spec, engines_are_local=engines_are_local, quantizer=quantizer)
     plan = job.plan
     verifies_on_gpu = plan.verification and plan.verification.baseline.device == "cuda"
     if engines_are_local and verifies_on_gpu and not job.is_measured:
@@ -29,6 +32,8 @@ def prepare(spec: Spec, *, engines_are_local: bool = False) -> PlannedJob:
     if spec.quantization:
         _warn_of_extra_files(ModelFolder.of(job))
     _store(job)
+    if plan.why_unrefined:
+        progress.say(f"The checkpoint will not be refined, because {plan.why_unrefined}")
     if spec.calibrates:
         progress.say(f"Planned {size_in_words(plan.summary)}")
     elif plan.reused:
@@ -56,7 +61,9 @@ def prepare_again(job: JobContext) -> JobContext:
     # A later stage may go on with a replacement that `prepare` began, but never begins one.
     is_replacing = plan.format_version > 1 and bool(job.workspace.staged_outputs(plan))
     output = spec.output.replace(overwrite=is_replacing)
-    plan = prepare(spec.replace(engine=engine, output=output)).plan.replace(request=plan.request)
+    quantizer = plan.refinement.device if plan.refinement else "cpu"
+    prepared = prepare(spec.replace(engine=engine, output=output), quantizer=quantizer)
+    plan = prepared.plan.replace(request=plan.request)
     again = JobContext(spec, plan, job.workspace)
     again.work.write_plan(plan)
     return again
@@ -72,6 +79,8 @@ def _store(job: PlannedJob) -> None:
         job.work.make_partials_folder()
     if plan.verification and not job.is_measured:
         ResultCache.open(job).write_rows(job.held_out)
+    if plan.refinement and has_to_write(job):
+        job.work.write_refinement_rows(plan.refinement, job.refinement_rows)
     if job.spec.quantization:
         job.work.write_quantization_plan(plan.recipe, job.layout.plan)
     job.work.write_plan(plan)

@@ -3,15 +3,17 @@
 Only a job that turns verification off is published here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_api.stages import Stage
-from quantcal_worker.checkpoint.compute_device import open_compute_device
+from quantcal_worker.checkpoint.compute_device import ComputeDevice, open_compute_device
 from quantcal_worker.checkpoint.model_folder import ModelFolder
+from quantcal_worker.checkpoint.refining import segments_of, write_refined
 from quantcal_worker.checkpoint.writer import Writer
 from quantcal_worker.common import progress
+from quantcal_worker.common.damage import missing_input
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.devices import check_driver_here, why_too_old
 from quantcal_worker.quantization.algorithms import ALGORITHMS
@@ -67,7 +69,7 @@ def _quantize(job: JobContext, share: slice) -> None:
         # The checkpoint was whole once, so its config.json and its hashes no longer hold.
         if model.is_published or model.require_lock().hashes.keys() & set(unwritten):
             model.delete_for_rewrite(unwritten)
-        _write(job, model, job.layout.shards[share])
+        _write(job, model, _shards_of(job, share))
         if model.unwritten():
             return  # The writer that finishes last does the rest.
     else:
@@ -107,17 +109,42 @@ def _write(job: JobContext, model: ModelFolder, own_shards: Sequence[Shard]) -> 
     ):
         label, todo = f"Quantizing files on {compute.device}", _unwritten(model, own_shards)
         with progress.track(label, len(own_shards), len(own_shards) - len(todo)) as advance:
-            for _ in writer.write_shards(todo, compute):
+            for _ in _write_shards(job, writer, todo, compute):
                 advance(1)
         present, left = model.folder.files(), _unwritten(model, job.layout.shards)
         if any(shard.file not in present for shard in left):
             return
         # Another writer's file may have been damaged since, and that writer has gone.
-        list(writer.write_shards(left, compute))
+        list(_write_shards(job, writer, left, compute))
     # The source and the statistics were read by byte offset, so neither may have changed since.
     job.open_source()
     job.workspace.statistics(job.plan)
     writer.finish()
+
+
+def _write_shards(
+    job: JobContext, writer: Writer, shards: Sequence[Shard], compute: ComputeDevice
+) -> Iterator[Shard]:
+    if not (shards and (refinement := job.plan.refinement)):
+        return writer.write_shards(shards, compute)
+    if refinement.device == "cuda" and compute.device.type != "cuda":
+        raise StageError(
+            Cause.CUDA_UNAVAILABLE,
+            "the checkpoint was planned to be refined on a GPU, and this machine has none. Run the "
+            "stage where there is one, or set quantization.refine to disabled",
+        )
+    if (rows := job.work.read_refinement_rows(refinement)) is None:
+        raise missing_input(f"{job.work.folder.uri}/units")
+    return write_refined(writer, refinement, rows, shards, compute)
+
+
+def _shards_of(job: JobContext, share: slice) -> list[Shard]:
+    """A refining writer takes neighbouring segments, as it must run all layers before its last."""
+    if not (job.plan.refinement and share.step):
+        return job.layout.shards[share]
+    segments = segments_of(job.layout, job.plan.refinement)
+    first, last = (len(segments) * index // share.step for index in (share.start, share.start + 1))
+    return [shard for segment in segments[first:last] for shard in segment]
 
 
 def _unwritten(model: ModelFolder, shards: Sequence[Shard]) -> list[Shard]:

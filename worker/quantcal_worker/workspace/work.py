@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 
 from quantcal_worker.common.damage import missing_input
-from quantcal_worker.dataset.sample import Sample
-from quantcal_worker.plan.types import Plan, Unit
+from quantcal_worker.dataset.sample import Sample, TokenIds, token_digest
+from quantcal_worker.plan.types import Plan, Refinement, Unit
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics
@@ -73,6 +73,20 @@ class WorkDir:
             raise missing_input(f"{self._images.folder.uri}/{unit.index}.json")
         return samples
 
+    def write_refinement_rows(self, refinement: Refinement, rows: Sequence[Sample]) -> None:
+        content = safetensors.numpy.save({"ids": np.concatenate([row.ids for row in rows])})
+        (self.folder / "units").write(_rows_file(refinement), content)
+
+    def read_refinement_rows(self, refinement: Refinement) -> list[TokenIds] | None:
+        try:
+            ids = safetensors.numpy.load((self.folder / "units").read(_rows_file(refinement)))[
+                "ids"
+            ]
+        except (FileNotFoundError, safetensors.SafetensorError):
+            return None
+        rows = np.split(ids, list(accumulate(refinement.lengths[:-1])))
+        return rows if token_digest(map(Sample, rows)) == refinement.tokens else None
+
     @property
     def _images(self) -> ImageStore:
         return ImageStore(self.folder / "units" / IMAGES)
@@ -121,6 +135,10 @@ def whole_tensor_files(folder: Folder, names: Iterable[str]) -> set[str]:
 
 def _plan_file(request: str) -> str:
     return f"plan-{request}.json"
+
+
+def _rows_file(refinement: Refinement) -> str:
+    return f"refinement-{refinement.tokens}.safetensors"
 
 
 def _file(unit: Unit) -> str:

@@ -1,7 +1,10 @@
 """How samples are cut into units."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from quantcal_worker.planning.legacy_outputs import _units_of_format_1
 from quantcal_worker.planning.units import cut_into_units, with_moments, with_stride
 
 
@@ -46,3 +49,10 @@ def test_the_first_token_of_a_row_has_no_more_than_its_share_of_the_products(len
     ]
     assert len(positions) == sum(unit.moment_rows() for unit in units) >= 24_000
     assert positions.count(0) / len(positions) == pytest.approx(1 / length, rel=0.3)
+
+
+def test_format_1_took_products_of_the_units_within_131_072_tokens():
+    engine = SimpleNamespace(max_batched_tokens=4096, observe_channels=True)
+    plan = SimpleNamespace(units=cut_into_units([4096] * 80, 4096, searched=0), engine=engine)
+    released = _units_of_format_1(plan)
+    assert [unit.tokens for unit in released if unit.moments] == [16_384] * 8

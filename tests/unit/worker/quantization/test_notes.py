@@ -69,7 +69,8 @@ def test_a_weight_that_a_rule_names_is_not_said(checked):
     ],
 )
 def test_a_skipped_algorithm_is_one_warning(checked, family, quantization, words):
-    warnings = checked(family, quantization).layout.plan.warnings
+    job = checked(family, quantization)
+    warnings = [*job.layout.plan.warnings, *job.plan.notes]
     assert len([warning for warning in warnings if words in warning]) == 1
 
 

@@ -69,6 +69,8 @@ class Family:
     can_serve_draft: ClassVar[bool] = True
     draft_renames_kv_scales: ClassVar[bool] = True
     """Whether the draft's loader finds KV scales under their usual names, and not only its own."""
+    names_draft_head: ClassVar[bool] = True
+    """Whether vLLM gives the draft's head a name, by which a config could leave it unquantized."""
     smoothing: ClassVar[SmoothingRules | None] = None
     """A family has rules only if a test shows that they leave its logits unchanged."""
     fused_modules: ClassVar[Mapping[tuple[str, ...], str]] = {
@@ -116,6 +118,13 @@ class Family:
 
     def smoothing_rules(self, settings: Mapping[str, Any]) -> SmoothingRules | None:
         return self.smoothing
+
+    def residual_factor(self, settings: Mapping[str, Any]) -> float | None:
+        """Returns the factor with which a block's output is added to the residual stream.
+
+        It is None if a norm comes between them, or if that is not known.
+        """
+        return 1.0 if self.architecture else None
 
     def required_parts(self, layer_type: str) -> set[str]:
         """Returns the tensors that every layer of this type has, by their names within it."""

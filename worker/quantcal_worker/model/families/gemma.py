@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Final
+from typing import Any, Final
 
 from quantcal_worker.model.families.base import Family
 from quantcal_worker.model.families.llama import LLAMA_LAYER
@@ -19,7 +19,12 @@ _GEMMA_LAYER: Final = LLAMA_LAYER._replace(
 )
 
 
-class Gemma3Text(Family):
+class _Gemma(Family):
+    def residual_factor(self, settings: Mapping[str, Any]) -> None:
+        return None
+
+
+class Gemma3Text(_Gemma):
     architecture = "Gemma3ForCausalLM"
     defaults = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
     smoothing = _GEMMA_LAYER._replace(norm_offset=1)
@@ -37,7 +42,7 @@ class Gemma3(Gemma3Text):
         return {_SHORTENED_TOWER.sub(r"\g<0>vision_model.", n): t for n, t in tensors.items()}
 
 
-class Gemma4Text(Family):
+class Gemma4Text(_Gemma):
     # Global layers have heads of their own, and those that share a cache may have wider MLPs.
     unusual_shapes = r"(self_attn|mlp)\..*"
     # With `attention_k_eq_v`, a global layer makes its values with k_proj.

@@ -1,5 +1,8 @@
 """Granite's MoE models, which are published with each layer's experts in two stacks."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from quantcal_worker.model.families.base import Family
 from quantcal_worker.model.families.llama import LLAMA_LAYER
 
@@ -18,3 +21,6 @@ class GraniteMoe(GraniteExperts):
     router_module = "router.layer"
     expert_width_keys = ("intermediate_size",)
     smoothing = LLAMA_LAYER
+
+    def residual_factor(self, settings: Mapping[str, Any]) -> float:
+        return float(settings.get("residual_multiplier", 1))

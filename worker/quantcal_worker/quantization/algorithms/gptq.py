@@ -47,7 +47,7 @@ class BlockGptq:
         typical = mean_square.median() or mean_square.mean() or 1.0
         diagonal += (_OWN_DAMPING + extra_damping) * diagonal + _DAMPING * typical
         lower, failed = torch.linalg.cholesky_ex(ordered)
-        error_weights = (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT
+        error_weights = error_weights_of(lower)
         error_weights[failed != 0] = 0
         order = rising.flip(1) + width * torch.arange(count)[:, None]
         return cls(order.to(device), error_weights.float().contiguous().to(device))
@@ -57,6 +57,11 @@ class BlockGptq:
         scales = scales.T[None] if scales.shape[1] == 1 else scales.T[self.order]
         stored = take_turns(work, scales, self.error_weights, dtype)
         return stored.flatten(0, 1)[self.order.flatten().argsort()].T
+
+
+def error_weights_of(lower: torch.Tensor) -> torch.Tensor:
+    """Takes the Cholesky factors of Hessians whose channels are in the reverse of their turns."""
+    return (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).flip(1, 2).mT
 
 
 def take_turns(

@@ -1,0 +1,136 @@
+"""The strongest recipes of llm-compressor and auto-round, on the rows of `benchmarks.accuracy`.
+
+They need an older transformers than ours, so they have a process and an environment of their own.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+
+from benchmarks.divergence import Subject, log_probabilities, mean_kl
+from benchmarks.workloads import DEVICE
+
+AUTO_ROUND, GPTQ = "auto-round", "llm-compressor GPTQ"
+AWQ_GPTQ, SMOOTH_GPTQ = "llm-compressor AWQ + GPTQ", "llm-compressor SmoothQuant + GPTQ"
+RECIPES = {
+    "w4a16": (AUTO_ROUND, AWQ_GPTQ, GPTQ),
+    "nvfp4": (AUTO_ROUND, GPTQ),
+    "nvfp4a16": (AUTO_ROUND, GPTQ),
+    "mxfp4": (AUTO_ROUND, GPTQ),
+    "mxfp8": (GPTQ,),
+    "fp8-static": (GPTQ,),
+    "int8-dynamic": (SMOOTH_GPTQ,),
+    "int8-static": (SMOOTH_GPTQ,),
+}
+GROUP_SIZE = 64
+_STATIC_INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor", "observer": "static_minmax"}
+_NVFP4_SEARCH = {"observer": "nvfp4_expanded_imatrix"}
+# Each scheme's preset in compressed-tensors, with changes to its weights, and other inputs.
+_PRESETS = {
+    "w4a16": ("W4A16", {"group_size": GROUP_SIZE, "observer": "imatrix_mse"}, None),
+    "nvfp4": ("NVFP4", _NVFP4_SEARCH, None),
+    "nvfp4a16": ("NVFP4A16", _NVFP4_SEARCH, None),
+    "mxfp4": ("MXFP4", {}, None),
+    "mxfp8": ("MXFP8", {}, None),
+    "fp8-static": ("FP8", {}, None),
+    "int8-dynamic": ("W8A8", {}, None),
+    "int8-static": ("W8A8", {}, _STATIC_INT8),
+}
+_AUTO_ROUND_SCHEMES = {
+    "w4a16": {"scheme": "W4A16", "group_size": GROUP_SIZE},
+    "nvfp4": {"scheme": "NVFP4"},
+    "nvfp4a16": {"scheme": "NVFP4", "act_bits": 16},
+    "mxfp4": {"scheme": "MXFP4"},
+}
+_SMOOTHED = {
+    "input_layernorm": ("q_proj", "k_proj", "v_proj"),
+    "post_attention_layernorm": ("gate_proj", "up_proj"),
+    "up_proj": ("down_proj",),
+}
+
+
+def gptq(scheme):
+    from llmcompressor.modifiers.gptq import GPTQModifier
+
+    preset, weights, inputs = _PRESETS[scheme]
+    group = preset_name_to_scheme(preset, ["Linear"]).model_dump()
+    group["weights"] |= weights
+    group["input_activations"] = inputs or group["input_activations"]
+    ignored = ["lm_head", "re:.*router.*", r"re:.*mlp\.gate$"]
+    return GPTQModifier(config_groups={"group_0": group}, ignore=ignored)
+
+
+def with_llm_compressor(model, scheme, recipe, subject, rows):
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+
+    steps = [AWQModifier()] if recipe == AWQ_GPTQ else []
+    if recipe == SMOOTH_GPTQ:
+        places = [[[f"re:.*{n}" for n in names], f"re:.*{at}"] for at, names in _SMOOTHED.items()]
+        strength = 0.75 if scheme == "int8-static" else 0.5
+        steps = [SmoothQuantModifier(smoothing_strength=strength, mappings=places)]
+    masks = [[1] * len(ids) for ids in rows]
+    oneshot(
+        model=model,
+        processor=subject.tokenizer(),
+        dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": masks}),
+        recipe=[*steps, gptq(scheme)],
+        max_seq_length=subject.tokens,
+        num_calibration_samples=len(rows),
+    )
+    # The library's own hooks now round weights and inputs in each forward pass.
+    assert model.model.layers[0].self_attn.o_proj.quantization_enabled
+    return model
+
+
+def with_auto_round(model, scheme, subject, rows, steps):
+    from auto_round import AutoRound
+
+    tuner = AutoRound(
+        model,
+        subject.tokenizer(),
+        dataset=[torch.tensor([ids]) for ids in rows],
+        nsamples=len(rows),
+        seqlen=subject.tokens,
+        iters=steps,
+        enable_torch_compile=False,
+        low_cpu_mem_usage=False,
+        **_AUTO_ROUND_SCHEMES[scheme],
+    )
+    return tuner.quantize()[0].float().to(DEVICE)
+
+
+def quantize(model, scheme, recipe, subject, rows, steps):
+    """Only this needs the peers, so the rest can be tested without them."""
+    if recipe == AUTO_ROUND:
+        return with_auto_round(model, scheme, subject, rows, steps)
+    return with_llm_compressor(model, scheme, recipe, subject, rows)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    Subject.add_arguments(parser)
+    parser.add_argument("--schemes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--steps", type=int, default=200, help="auto-round's, for each layer")
+    parser.add_argument("--results", type=Path, required=True, help="the JSON file to write")
+    options = parser.parse_args(arguments)
+    subject, found = Subject.of(options), []
+    rows, held_out = subject.split_rows()
+    exact = log_probabilities(subject.source_model(), held_out)
+    for scheme in options.schemes:
+        for recipe in RECIPES[scheme]:
+            model, start = subject.source_model(), time.perf_counter()
+            model = quantize(model, scheme, recipe, subject, rows, options.steps)
+            seconds = time.perf_counter() - start
+            kl = mean_kl(exact, log_probabilities(model, held_out))
+            found.append({"scheme": scheme, "recipe": recipe, "kl": kl, "seconds": seconds})
+            options.results.write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

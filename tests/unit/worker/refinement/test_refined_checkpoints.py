@@ -1,0 +1,109 @@
+"""Refinement through the real stages. transformers judges the decoded checkpoints."""
+
+import pytest
+import torch
+
+from quantcal_worker.checkpoint.writer import Writer
+from quantcal_worker.planning import refinement
+from quantcal_worker.quantization import layout
+from quantcal_worker.stages.quantize import quantize
+from quantcal_worker.workspace.context import JobContext
+from tests.support import reference
+from tests.support.family_checks import text_rows
+from tests.support.jobs import without_lock, write_job
+from tests.support.models import write_tiny_model
+from tests.support.modern import MODERN, dequantized, write_modern_model
+from tests.support.rows import write_rows
+from tests.support.stored import prepare_and_merge
+
+QUICK = ("llama", "hy3", "llama4", "gemma4_edge", "nemotron_h_latent")
+OLDER = ("llama", "hy3", "qwen2", "qwen3_moe", "mixtral", "granite_moe", "deepseek_v3")
+# transformers loads these checkpoints only with the manual's help, or not at all.
+UNLOADABLE = ("gemma4_moe", "qwen3_vl_moe", "gpt_oss_mxfp4", "granite_moe")
+
+
+def planned(folder, source, refine="enabled", lengths=(96,) * 24, **quantization):
+    folder.mkdir(exist_ok=True)
+    rows = write_rows(folder / "rows.jsonl", text_rows(lengths))
+    # The statistics here are made up, so only refinement knows the real inputs.
+    settings = {"scheme": "w4a16", "refine": refine, "smoothing": False} | quantization
+    verification = {"enabled": False, "args": {"moe_backend": "marlin"}}
+    sections = {"dataset": {"samples": len(lengths)}, "verification": verification}
+    return prepare_and_merge(write_job(folder, source, rows, quantization=settings, **sections))
+
+
+def written(folder, source, refine="enabled", **settings):
+    quantize(planned(folder, source, refine, **settings))
+    return folder / "out/model"
+
+
+@torch.no_grad()
+def divergence(source, checkpoint):
+    ids = torch.tensor(text_rows([96] * 8, seed=1))
+    exact, found = (
+        reference.load(each)(input_ids=ids).logits.float().log_softmax(-1)
+        for each in (source, checkpoint)
+    )
+    return float((exact.exp() * (exact - found)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=() if family in QUICK else pytest.mark.slow)
+        for family in (*OLDER, *MODERN)
+        if family not in UNLOADABLE
+    ],
+)
+def test_refining_lessens_the_divergence_on_other_rows(tmp_path, family):
+    write = write_modern_model if family in MODERN else write_tiny_model
+    source = write(tmp_path / "source", family)
+    plain = dequantized(source, tmp_path / "plain") if "fp" in family else source
+    rounded = written(tmp_path / "a", source, "disabled", errorFeedback=False, clipping=False)
+    refined = written(tmp_path / "b", source)
+    assert divergence(plain, refined) < 0.8 * divergence(plain, rounded)
+
+
+@pytest.fixture
+def in_segments(monkeypatch, tmp_path):
+    """A shard for each of six layers, and two layers in a segment."""
+    monkeypatch.setattr(layout, "SHARD_BYTES", 1)
+    monkeypatch.setattr(refinement, "_SEGMENT_LAYERS", 2)
+    return write_tiny_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=6)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "nvfp4"])
+def test_neither_writers_nor_interruptions_change_the_bytes(
+    tmp_path, in_segments, monkeypatch, scheme
+):
+    settings = {"scheme": scheme, "smoothing": True, "lengths": (40, 33, 64)}
+    whole = without_lock(written(tmp_path / "whole", in_segments, **settings))
+
+    spec = planned(tmp_path / "shared", in_segments, parallelism=4, **settings)
+    assert len(JobContext.open(spec).plan.refinement.segments) == 3
+    for index in (3, 1, 0, 2):
+        quantize(spec, index)
+    assert without_lock(tmp_path / "shared/out/model") == whole
+
+    spec, write, stored = planned(tmp_path / "cut", in_segments, **settings), Writer._store, []
+
+    def die_after_every_third(self, shard, results):
+        write(self, shard, results)
+        stored.append(shard.file)
+        if len(stored) % 3 == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Writer, "_store", die_after_every_third)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            quantize(spec)
+    quantize(spec)
+    assert len(stored) == len(set(stored))
+    assert without_lock(tmp_path / "cut/out/model") == whole
+
+
+def test_experts_that_see_no_token_stay_close_to_the_source(tmp_path):
+    source = write_tiny_model(tmp_path / "source", "qwen3_moe")
+    rounded = written(tmp_path / "a", source, "disabled", errorFeedback=False, clipping=False)
+    refined = written(tmp_path / "b", source, lengths=(3,))
+    assert divergence(source, refined) < 1.3 * divergence(source, rounded)

@@ -1,0 +1,149 @@
+"""Decides whether a job's checkpoint is refined, on which rows, and in which segments."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Final
+
+from quantcal_api.outcome import Cause
+from quantcal_api.pod_resources import keeps_quantize_off_gpus
+from quantcal_api.schemes import PRESETS
+from quantcal_api.spec import Quantization, Spec
+from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.packing import pack
+from quantcal_worker.dataset.sample import Sample, token_digest
+from quantcal_worker.dataset.samples import read_samples
+from quantcal_worker.model.names import split_model_layer
+from quantcal_worker.plan.types import Device, Refinement
+from quantcal_worker.planning.defaults import resolve_max_length
+from quantcal_worker.planning.memory import gpu_bytes
+from quantcal_worker.planning.rows import Rows
+from quantcal_worker.quantization.algorithms.gptq import ENOUGH_TOKENS
+from quantcal_worker.quantization.formats import FORMATS
+from quantcal_worker.quantization.layout import Layout
+
+TOKEN_BUDGET: Final[dict[Device, int]] = {"cuda": 2**17, "cpu": 2**15}
+_ROW_TOKENS: Final = 2048
+"""A longer row is cut into pieces, since some families' attention holds the square of this."""
+_SEGMENT_LAYERS: Final = 8
+"""A segment forgets the errors before it. At this length that costs a few percent of the KL."""
+_SMALL_MODEL: Final = 2**28
+"""A CPU refines so many weights in minutes."""
+_GAINING_SCHEMES: Final = ("w4a16", "w4a8", "nvfp4", "nvfp4a16", "mxfp4")
+"""The schemes for which `auto` refines. docs/performance.md has the figures."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    refinement: Refinement | None = None
+    rows: Sequence[Sample] = ()
+    why_not: str | None = None
+    """Why `auto` does not refine a scheme that would gain by it."""
+
+
+def is_wanted(quantization: Quantization) -> bool:
+    if quantization.refine != "auto":
+        return quantization.refine == "enabled"
+    can_gain = quantization.error_feedback and not FORMATS[quantization.format].ROUNDS_TO_NEAREST
+    return can_gain and quantization.scheme in _GAINING_SCHEMES
+
+
+def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Device) -> Choice:
+    """`device` is the one that the quantize stage can have."""
+    if not (spec.quantization and layout and is_wanted(spec.quantization)):
+        return Choice()
+    is_asked = spec.quantization.refine == "enabled"
+    if keeps_quantize_off_gpus(spec):
+        device = "cpu"
+    samples = _samples(spec, layout, rows)
+    pieces = next(pack(_pieces(samples), len, TOKEN_BUDGET[device]), [])
+    doubts = () if is_asked else _doubts(spec, layout, samples, device)
+    obstacle = next(iter(doubts), None) or _obstacle(spec, layout, pieces)
+    if obstacle and is_asked:
+        raise StageError(Cause.INVALID_SPEC, f"quantization.refine is enabled, but {obstacle}")
+    if obstacle:
+        return Choice(why_not=obstacle)
+    refinement = Refinement(
+        method=1,
+        device=device,
+        # Where inputs are quantized, their own rounding outweighs what a correction could mend.
+        corrects=not PRESETS[spec.quantization.scheme].scheme.input_activations,
+        lengths=list(map(len, pieces)),
+        tokens=token_digest(pieces),
+        segments=_segments(layout),
+    )
+    return Choice(refinement, pieces)
+
+
+def _samples(spec: Spec, layout: Layout, rows: Rows) -> Sequence[Sample]:
+    """Returns calibration's rows. With calibration.from, they are those that the gate lacks."""
+    if rows.calibration or not spec.dataset:
+        return rows.calibration.encoded if rows.calibration else []
+    length = resolve_max_length(layout.source.config, spec.dataset.max_length)
+    samples = read_samples(spec, layout.source, spec.dataset, length).encoded
+    held_out = rows.held_out.samples if rows.held_out else []
+    compared = min(length, max(map(len, held_out), default=length))
+    judged = {row.key(compared) for row in held_out}
+    return [row for row in samples if row.key(compared) not in judged]
+
+
+def _pieces(samples: Sequence[Sample]) -> Iterator[Sample]:
+    """Yields the start of every row before the rest of any, so that a budget covers many rows."""
+    texts = [sample.text_ids for sample in samples]
+    for start in range(0, max(map(len, texts), default=0), _ROW_TOKENS):
+        yield from (Sample(ids[start : start + _ROW_TOKENS]) for ids in texts if len(ids) > start)
+
+
+def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Device) -> Iterator[str]:
+    """Yields the reasons for which refining may not be worth it."""
+    if sum(map(len, samples)) < ENOUGH_TOKENS:
+        yield f"that needs a dataset of {ENOUGH_TOKENS:,} tokens"
+    if any(sample.spans for sample in samples):
+        yield "it would see only the text of the rows, and not their images"
+    if not layout.source.config.is_tested_architecture:
+        yield "the model's class is not a tested one"
+    shapes = {name: each.shape for name, each in layout.weights.tensors.items()}
+    layers = [
+        [shapes[f"{member}.weight"] for module in layer.modules for member in module.members]
+        for shard in layout.shards
+        for layer in shard.layers
+    ]
+    sizes = [sum(rows * columns for rows, columns in layer) for layer in layers]
+    if device == "cpu" and sum(sizes) > _SMALL_MODEL:
+        yield "the quantize stage has no GPU, and a CPU would take hours"
+    widths = [columns for layer in layers for _, columns in layer]
+    # The layer in 16 bits and quantized, some copies of a Hessian, and the hidden states.
+    needed = 3.25 * max(sizes) + 32 * max(widths) ** 2 + 12 * TOKEN_BUDGET[device] * widths[0]
+    if device == "cuda" and (memory := spec.parallelism.gpu_memory) and needed > gpu_bytes(memory):
+        yield "one layer would not fit on a GPU"
+
+
+def _obstacle(spec: Spec, layout: Layout, pieces: Sequence[Sample]) -> str | None:
+    # This imports transformers' models, which takes seconds.
+    from quantcal_worker.refinement.decoder import Decoder, UnmatchedError
+
+    if reason := layout.format.ROUNDS_TO_NEAREST:
+        return f"the {layout.plan.format} format rounds to nearest {reason}"
+    if not (spec.quantization and spec.quantization.error_feedback):
+        return "quantization.errorFeedback is false"
+    if not pieces:
+        return "the job has no dataset to refine on"
+    try:
+        Decoder(layout)
+    except UnmatchedError as error:
+        return f"transformers cannot run the layers of {layout.source.uri}: {error}"
+    return None
+
+
+def _segments(layout: Layout) -> list[int]:
+    """A segment is whole shards, and ends with the one that gives it enough layers."""
+    counts = [
+        sum(split_model_layer(layer.tensors[0]) is not None for layer in shard.layers)
+        for shard in layout.shards
+    ]
+    starts, before = [0], list(accumulate(counts, initial=0))
+    for index in range(1, len(counts)):
+        is_long = before[index] - before[starts[-1]] >= _SEGMENT_LAYERS
+        if is_long and before[-1] - before[index] >= _SEGMENT_LAYERS // 2:
+            starts.append(index)
+    return starts

@@ -1,0 +1,106 @@
+"""Runs a layer's routed experts one by one, and gathers what each is solved from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final
+
+import torch
+
+from quantcal_worker.refinement.solver import Problem
+from quantcal_worker.refinement.sums import Sums, product
+
+Weight = Callable[[], torch.Tensor]
+"""Returns a fused module's weight. A quantized one is expanded only while it is used."""
+
+_POOLED_AT_ONCE: Final = 2**14
+
+
+class Experts(torch.nn.Module):
+    """Stands in for transformers' experts, whose weights would all have to be in one stack."""
+
+    def __init__(
+        self,
+        activate: Callable[[torch.Tensor], torch.Tensor],
+        first: Sequence[Weight],
+        second: Sequence[Weight],
+    ) -> None:
+        super().__init__()
+        self.activate, self.first, self.second = activate, list(first), list(second)
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        output = torch.zeros_like(x, dtype=torch.float32)
+        for expert, places in enumerate(_places(ids, len(self.first))):
+            if len(places):
+                rows = places // ids.shape[1]
+                results = self.inner(expert, x[rows]) @ self.second[expert]().T
+                output.index_add_(0, rows, results.float() * gates.flatten()[places, None])
+        return output.to(x.dtype)
+
+    def inner(self, expert: int, x: torch.Tensor) -> torch.Tensor:
+        """Returns the input of an expert's second matmul."""
+        return self.activate(x @ self.first[expert]().T)
+
+
+@dataclass(frozen=True)
+class RoutedTokens:
+    """All tokens as they reach the experts. They go where the quantized model sends them."""
+
+    source: Experts
+    quantized: Experts
+    exact: torch.Tensor
+    given: torch.Tensor
+    ids: torch.Tensor
+    importance: torch.Tensor
+    """For each of a token's experts, the token's importance times the router's weight."""
+    corrects: bool
+
+    def first_problem(self, expert: int) -> Problem:
+        """An expert may have fewer tokens than channels, so it also learns from its layer's."""
+        exact, given, importance = self._of(expert)
+        sums = Sums(self.source.first[expert](), corrects=self.corrects)
+        sums.add(exact, given, importance)
+        problem = sums.problem
+        hessian = problem.hessian.add_(self._pooled, alpha=len(self._pooled))
+        return problem._replace(hessian=hessian, tokens=self._tokens)
+
+    def second_problem(self, expert: int) -> Problem:
+        """The expert's first matmul must be quantized by now."""
+        exact, given, importance = self._of(expert)
+        sums = Sums(self.source.second[expert](), corrects=self.corrects)
+        inner = self.source.inner(expert, exact)
+        sums.add(inner, self.quantized.inner(expert, given) if self.corrects else inner, importance)
+        return sums.problem
+
+    def _of(self, expert: int) -> Iterator[torch.Tensor]:
+        places = self._places[expert]
+        yield from (each[places // self.ids.shape[1]] for each in (self.exact, self.given))
+        yield self.importance.flatten()[places]
+
+    @cached_property
+    def _places(self) -> Sequence[torch.Tensor]:
+        return _places(self.ids, len(self.source.first))
+
+    @cached_property
+    def _tokens(self) -> int:
+        return int(self.importance.any(1).sum())
+
+    @cached_property
+    def _pooled(self) -> torch.Tensor:
+        """What one token adds to an expert's Hessian, on average over all experts."""
+        typical = self.importance.square().mean(1, keepdim=True).sqrt()
+        total = torch.zeros((), device=self.given.device)
+        parts = (each.split(_POOLED_AT_ONCE) for each in (self.given, typical))
+        for rows, factors in zip(*parts, strict=True):
+            weighted = (rows * factors).to(rows.dtype)
+            total = total + product(weighted, weighted)
+        return total / max(self._tokens, 1)
+
+
+def _places(ids: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:
+    """Returns, for each expert, where it stands in the flattened ids."""
+    chosen = ids.flatten()
+    places: Sequence[torch.Tensor] = chosen.argsort(stable=True).split(
+        chosen.bincount(minlength=experts).tolist()
+    )
+    return places
