@@ -73,6 +73,7 @@ test-slow: setup
 # Not part of `make test`, which runs three of the families.
 test-families: setup
 	$(PYTEST) tests/families
+	$(PYTEST) tests/unit -m slow --numprocesses 2
 
 # Not part of `make test`: building Kueue takes over 10 CPU-minutes.
 test-kueue: setup

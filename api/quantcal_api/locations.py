@@ -19,6 +19,9 @@ NODE_IP_VARIABLE: Final = "QUANTCAL_NODE_IP"
 VERIFIES_ELSEWHERE_VARIABLE: Final = "QUANTCAL_VERIFIES_ELSEWHERE"
 """The variable that tells calibration's pods that verification may have other GPUs or images."""
 
+NO_QUANTIZE_GPU_VARIABLE: Final = "QUANTCAL_NO_QUANTIZE_GPU"
+"""The variable that tells `prepare`, which is not given `pods`, that quantize will have no GPU."""
+
 NO_TELEMETRY: Final = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -46,7 +46,7 @@ def keeps_quantize_off_gpus(spec: Spec) -> bool:
 
 def as_planned(spec: Spec, plan: PlanSummary | None) -> Spec:
     """Returns the spec from which pods are built. A plan that refines on a GPU changes it."""
-    if not plan or plan.refines_on != "cuda":
+    if not plan or plan.refines_on != "cuda" or keeps_quantize_off_gpus(spec):
         return spec
     pods = spec.pods.with_quantize_beside_calibrate()
     asked = pods.quantize.resources

@@ -4,6 +4,8 @@ import json
 from typing import Final
 
 from quantcal_api.job import API_VERSION, GROUP, KIND
+from quantcal_api.locations import NO_QUANTIZE_GPU_VARIABLE
+from quantcal_api.pod_resources import keeps_quantize_off_gpus
 from quantcal_api.stages import Stage
 from quantcal_operator.common.labels import CONTAINER, SETTINGS_ANNOTATION
 from quantcal_operator.common.manifest import Manifest
@@ -67,6 +69,8 @@ def _extras(context: AttemptContext) -> Extras:
     args = [stage.value, _DOCUMENT_PATH, "--outcome-file", "/dev/termination-log"]
     env: dict[str, Manifest] = {}
     annotations = {_DOCUMENT_ANNOTATION: _document(context)}
+    if stage is Stage.PREPARE and keeps_quantize_off_gpus(context.spec):
+        env[NO_QUANTIZE_GPU_VARIABLE] = {"value": "1"}
     if stage is Stage.CALIBRATE:
         args += ["--progress-port", str(PROGRESS_PORT)]
     if context.topology.workers:

@@ -70,9 +70,9 @@ class Checkpoint:
         assert tensor.float().isfinite().all(), f"{name} is not finite"
         return tensor
 
-    def scale(self, name, *shapes, dtype=torch.float32):
+    def scale(self, name, *shapes, dtype=torch.float32, signed=False):
         scale = self.take(name, dtype, *shapes).float()
-        assert (scale > 0).all(), f"{name} is not positive"
+        assert ((scale.abs() if signed else scale) > 0).all(), f"{name} is not positive"
         return scale
 
     def input_scale(self, module, *shapes):

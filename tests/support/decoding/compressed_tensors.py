@@ -113,7 +113,9 @@ def _compressed_module(checkpoint, module, group, form):
         assert (weights.strategy, weights.block_structure) == ("block", [128, 128])
         tile, shape = (128, 128), block_counts(codes.shape)
     dtype = checkpoint.dtype if form == "pack-quantized" else torch.float32
-    scale = checkpoint.scale(f"{module}.weight_scale", shape, dtype=dtype)
+    # The kernels of W4A16 multiply by a 16-bit float, whatever its sign.
+    signed = form == "pack-quantized" and weights.num_bits == 4 and not inputs
+    scale = checkpoint.scale(f"{module}.weight_scale", shape, dtype=dtype, signed=signed)
 
     if inputs and EXPERT.fullmatch(module) and weights.num_bits == 8:
         served = {("float", "tensor", False), ("float", "channel", True), ("float", "block", True)}

@@ -47,7 +47,7 @@ class SmoothingScales:
         """Returns these rows of the named tensor, in float32 if any scale applies to it."""
         module, _, suffix = name.rpartition(".")
         if offset := self.offsets.get(module):
-            values = (values.float() + offset) / self.outputs[module] - offset
+            values = (values.float() + offset) / self.outputs[module].to(values.device) - offset
         elif module in self.outputs:
             scales = self.outputs[module][rows].to(values.device)
             values = values / (scales[:, None] if values.ndim == 2 else scales)

@@ -139,7 +139,7 @@ def plan_job(
         engine_settings=engine,
         units=plan_units(spec, engine, samples.encoded) if engine and samples else [],
         tokens=token_digest(samples.encoded) if samples else "",
-        row_digests=rows.digests,
+        row_digests=rows.digests if samples else None,
         skipped_rows=len(samples.skipped) if samples else 0,
         needed_sites=layout.plan.needed_sites if layout else [],
         coverage=collected,

@@ -1,10 +1,13 @@
 """Decides whether a job's checkpoint is refined, on which rows, and in which segments."""
 
+import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Final
 
+from quantcal_api.locations import NO_QUANTIZE_GPU_VARIABLE
 from quantcal_api.outcome import Cause
 from quantcal_api.pod_resources import keeps_quantize_off_gpus
 from quantcal_api.schemes import PRESETS
@@ -14,7 +17,7 @@ from quantcal_worker.common.packing import pack
 from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.dataset.samples import read_samples
 from quantcal_worker.model.names import split_model_layer
-from quantcal_worker.plan.types import Device, Refinement
+from quantcal_worker.plan.types import Device, Refinement, row_digest
 from quantcal_worker.planning.defaults import resolve_max_length
 from quantcal_worker.planning.memory import gpu_bytes
 from quantcal_worker.planning.rows import Rows
@@ -53,9 +56,14 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
     if not (spec.quantization and layout and is_wanted(spec.quantization)):
         return Choice()
     is_asked = spec.quantization.refine == "enabled"
-    if keeps_quantize_off_gpus(spec):
+    if keeps_quantize_off_gpus(spec) or NO_QUANTIZE_GPU_VARIABLE in os.environ:
         device = "cpu"
-    samples = _samples(spec, layout, rows)
+    try:
+        samples = _samples(spec, layout, rows)
+    except StageError as error:
+        if is_asked or error.cause is not Cause.INVALID_DATASET:
+            raise
+        return Choice(why_not=str(error))  # Nothing else in the job needs that dataset.
     pieces = next(pack(_pieces(samples), len, TOKEN_BUDGET[device]), [])
     doubts = () if is_asked else _doubts(spec, layout, samples, device)
     obstacle = next(iter(doubts), None) or _obstacle(spec, layout, pieces)
@@ -76,11 +84,14 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
 
 
 def _samples(spec: Spec, layout: Layout, rows: Rows) -> Sequence[Sample]:
-    """Returns calibration's rows. With calibration.from, they are those that the gate lacks."""
+    """Returns calibration's rows, or others if it was reused and the dataset lacks its rows."""
     if rows.calibration or not spec.dataset:
         return rows.calibration.encoded if rows.calibration else []
     length = resolve_max_length(layout.source.config, spec.dataset.max_length)
     samples = read_samples(spec, layout.source, spec.dataset, length).encoded
+    if recorded := rows.digests:
+        known = set(recorded.digests)
+        samples = [row for row in samples if row_digest(row, recorded.length) in known] or samples
     held_out = rows.held_out.samples if rows.held_out else []
     compared = min(length, max(map(len, held_out), default=length))
     judged = {row.key(compared) for row in held_out}
@@ -102,20 +113,22 @@ def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Devic
         yield "it would see only the text of the rows, and not their images"
     if not layout.source.config.is_tested_architecture:
         yield "the model's class is not a tested one"
-    shapes = {name: each.shape for name, each in layout.weights.tensors.items()}
-    layers = [
-        [shapes[f"{member}.weight"] for module in layer.modules for member in module.members]
-        for shard in layout.shards
-        for layer in shard.layers
-    ]
-    sizes = [sum(rows * columns for rows, columns in layer) for layer in layers]
-    if device == "cpu" and sum(sizes) > _SMALL_MODEL:
+    tensors, plan = layout.weights.tensors, layout.plan
+    shapes = [tensors[f"{member}.weight"].shape for member in plan.members_of(plan.modules)]
+    if device == "cpu" and sum(map(math.prod, shapes)) > _SMALL_MODEL:
         yield "the quantize stage has no GPU, and a CPU would take hours"
-    widths = [columns for layer in layers for _, columns in layer]
-    # The layer in 16 bits and quantized, some copies of a Hessian, and the hidden states.
-    needed = 3.25 * max(sizes) + 32 * max(widths) ** 2 + 12 * TOKEN_BUDGET[device] * widths[0]
-    if device == "cuda" and (memory := spec.parallelism.gpu_memory) and needed > gpu_bytes(memory):
-        yield "one layer would not fit on a GPU"
+    if device == "cuda" and (memory := spec.parallelism.gpu_memory):
+        largest = max(
+            sum(math.prod(tensors[name].shape) for name in layer.tensors if name in tensors)
+            for shard in layout.shards
+            for layer in shard.layers
+            if layer.modules
+        )
+        states = TOKEN_BUDGET[device] * (layout.source.config.number("hidden_size") or 0)
+        hessian = max(columns for _, columns in shapes) ** 2
+        # A layer in 16 bits and quantized, five copies of the states, and six of one Hessian.
+        if 3.25 * largest + 10 * states + 24 * hessian > gpu_bytes(memory):
+            yield "one layer would not fit on a GPU"
 
 
 def _obstacle(spec: Spec, layout: Layout, pieces: Sequence[Sample]) -> str | None:

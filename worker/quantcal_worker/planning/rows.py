@@ -59,7 +59,7 @@ class Rows:
     held_out: HeldOutRows | None
     """The gate's rows, or None if the job verifies nothing."""
     digests: RowDigests | None = None
-    """The digests of calibration's rows, for the artifacts."""
+    """The digests of calibration's rows. With calibration.from, they are the earlier job's."""
 
 
 def choose_rows(
@@ -85,7 +85,7 @@ def choose_rows(
             held_out = chooser.from_own_dataset()
         else:
             samples, held_out = chooser.from_spare_rows(samples)
-    digests = RowDigests.of(samples.encoded, min(length, _DIGEST_TOKENS)) if samples else None
+    digests = RowDigests.of(samples.encoded, min(length, _DIGEST_TOKENS)) if samples else recorded
     return Rows(samples, held_out, digests)
 
 

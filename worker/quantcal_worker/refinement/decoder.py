@@ -1,6 +1,7 @@
 """Builds a source's decoder in transformers with no weights, and fills one layer at a time."""
 
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -99,7 +100,8 @@ class Decoder:
             matmuls = (list(map(weight, names)) for names in self.expert_modules(number))
             stacked: Any = block.experts
             if not hasattr(stacked, "has_gate"):
-                block.forward = partial(_weight_the_input, block)
+                # A cycle would keep the layer's weights until the next full collection.
+                block.forward = partial(_weight_the_input, weakref.proxy(block))
             block.experts = Experts(_activation_of(stacked), *matmuls)
         return layer
 

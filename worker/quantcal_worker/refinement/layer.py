@@ -1,7 +1,8 @@
 """Refines the modules of one layer, in the order in which the layer runs them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Final
 
@@ -75,12 +76,10 @@ class LayerRefiner:
 
     def _refine_experts(self, first: Sequence[str], second: Sequence[str]) -> None:
         source, quantized = _experts_in(self.source), _experts_in(self.quantized)
-        seen = [
+        exact, given, ids, importance = _joined(
             (x[0], y[0], y[1], y[2].float() * importance[:, None])
             for (x, _), (y, _), importance in self._inputs(source, quantized)
-        ]
-        exact, given, ids, importance = map(torch.cat, zip(*seen, strict=True))
-        seen.clear()
+        )
         tokens = RoutedTokens(source, quantized, exact, given, ids, importance, self._corrects)
         count = max(1, _HESSIAN_VALUES[given.device.type] // max(source.first[0]().shape) ** 2)
         matmuls = (
@@ -129,6 +128,13 @@ class LayerRefiner:
 
 _Seen = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 """A module's arguments, and the residual stream as the last norm before the module saw it."""
+
+
+def _joined(batches: Iterable[Sequence[torch.Tensor]]) -> Iterator[torch.Tensor]:
+    """Joins each field over the batches, and frees its parts before it joins the next."""
+    fields = deque(zip(*batches, strict=True))
+    while fields:
+        yield torch.cat(fields.popleft())
 
 
 def _experts_in(layer: torch.nn.Module) -> Experts:

@@ -51,7 +51,7 @@ class Solver:
         # The weakest comes first: the Cholesky factor of the reversed order is the one needed.
         rising = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
         batch, back = torch.arange(len(problems))[:, None], rising.argsort()
-        lower = _factor(hessians[batch[..., None], rising[..., None], rising[:, None]])
+        lower = _factor(hessians[batch, rising].gather(2, rising[:, None].expand_as(hessians)))
 
         # From here on the tensors are [modules, columns, rows].
         targets = torch.stack([problem.weight.T.float() for problem in problems])

@@ -39,6 +39,6 @@ class Sums:
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Multiplies two [tokens, columns] tensors, and sums over the tokens in float32."""
-    if left.is_cuda and left.dtype != torch.float32:
+    if left.is_cuda and len(left) and left.dtype != torch.float32:
         return torch.mm(left.T, right, out_dtype=torch.float32)
     return left.T.float() @ right.float()

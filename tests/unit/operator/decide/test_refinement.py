@@ -40,6 +40,21 @@ def test_their_own_settings_win(quantize_job):
     )
 
 
+@pytest.mark.parametrize(
+    "own",
+    [{"nodeSelector": {"pool": "cpu"}}, *({"resources": {"limits": {GPU: n}}} for n in (0, "0"))],
+)
+def test_prepare_is_told_if_they_are_kept_off_gpus(quantize_job, own):
+    def variables(**pods):
+        job = World(quantization=FP8, pods=pods).advance_to("prepare").resources["prepare"]
+        return {each["name"] for each in job["spec"]["template"]["spec"]["containers"][0]["env"]}
+
+    assert variables(quantize=own) - variables() == {"QUANTCAL_NO_QUANTIZE_GPU"}
+    # If that was edited after the plan, the stage fails with a reason, and is not left pending.
+    _, pod = quantize_job("cuda", quantize=own)
+    assert not int(pod["containers"][0]["resources"]["limits"].get(GPU, 0))
+
+
 @pytest.mark.parametrize("refines_on", ["cpu", None])
 def test_otherwise_they_hold_no_gpu(quantize_job, refines_on):
     labels, pod = quantize_job(refines_on)

@@ -48,6 +48,17 @@ def test_plan_says_whether_and_where(enough, quantcal, sections, line):
     assert refinement_line(quantcal, enough(**sections)) == line
 
 
+def test_the_operator_can_keep_the_stage_off_gpus(enough, quantcal, monkeypatch):
+    monkeypatch.setenv("QUANTCAL_NO_QUANTIZE_GPU", "1")
+    assert refinement_line(quantcal, enough(**ON_A_GPU)) == "400 tokens, on the CPU"
+
+
+@pytest.mark.parametrize(("memory", "line"), [("200Mi", "on a GPU"), ("150Mi", "would not fit")])
+def test_the_hidden_states_must_fit_on_the_gpu(enough, quantcal, memory, line):
+    """Five copies of 131,072 tokens of 128 values take 160 MiB."""
+    assert line in refinement_line(quantcal, enough(**ON_A_GPU, parallelism={"gpuMemory": memory}))
+
+
 def test_a_large_model_is_refined_only_on_a_gpu_and_its_pods_ask_for_one(
     enough, quantcal, monkeypatch
 ):
@@ -85,6 +96,21 @@ def test_reused_statistics_are_refined_on_no_row_of_the_gates(enough, reusing, t
     job = check(load_spec(reusing(statistics, quantization=ASKED, **sections)))
     used = [row.ids.tolist() for row in (*job.held_out, *job.refinement_rows)]
     assert sorted(used) == sorted(fresh)
+
+
+def test_reused_statistics_are_refined_on_their_own_rows_whatever_the_gate_takes(
+    enough, reusing, rows, tmp_path, quantcal
+):
+    prepare_and_merge(enough())
+    write_rows(rows, token_rows([100] * 4) + token_rows([600] * 4, seed=1))
+    statistics, sections = tmp_path / "out/calibration", {"dataset": {"uri": str(rows)}}
+    for gate in ({"enabled": False}, {"dataset": {"samples": 2}}):
+        job = check(load_spec(reusing(statistics, quantization=W4, verification=gate, **sections)))
+        assert [row.ids.tolist() for row in job.refinement_rows] == token_rows([100] * 4)
+    rows.unlink()
+    assert "none, because" in refinement_line(
+        quantcal, reusing(statistics, quantization=W4, **sections)
+    )
 
 
 def test_a_checkpoint_that_an_earlier_release_did_not_refine_stays(

@@ -1,5 +1,7 @@
 """One layer at a time, every family must compute what transformers' whole model does."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -31,7 +33,10 @@ def test_the_layers_give_the_hidden_states_of_the_whole_model(tmp_path, family):
     with torch.no_grad():
         [batch] = decoder.embed([np.array(row, np.int32) for row in rows], load)
         for number in range(decoder.layers):
-            batch.hidden = batch.output(decoder.layer(number, load), number)
+            batch.hidden = batch.output(layer := decoder.layer(number, load), number)
+            modules = list(map(weakref.ref, layer.modules()))
+            del layer
+            assert not any(module() for module in modules), "the layer outlives its use"
 
     model = reference.load(dequantized(source, tmp_path / "plain") if "fp" in family else source)
     last = [each for name, each in model.named_modules() if name.endswith(f"layers.{number}")]

@@ -1,50 +1,21 @@
 """Refinement through the real stages. transformers judges the decoded checkpoints."""
 
 import pytest
-import torch
 
 from quantcal_worker.checkpoint.writer import Writer
 from quantcal_worker.planning import refinement
 from quantcal_worker.quantization import layout
 from quantcal_worker.stages.quantize import quantize
 from quantcal_worker.workspace.context import JobContext
-from tests.support import reference
-from tests.support.family_checks import text_rows
-from tests.support.jobs import without_lock, write_job
+from tests.support.jobs import without_lock
 from tests.support.models import write_tiny_model
 from tests.support.modern import MODERN, dequantized, write_modern_model
-from tests.support.rows import write_rows
-from tests.support.stored import prepare_and_merge
+from tests.support.refining import divergence, planned, written
 
 QUICK = ("llama", "hy3", "llama4", "gemma4_edge", "nemotron_h_latent")
 OLDER = ("llama", "hy3", "qwen2", "qwen3_moe", "mixtral", "granite_moe", "deepseek_v3")
 # transformers loads these checkpoints only with the manual's help, or not at all.
 UNLOADABLE = ("gemma4_moe", "qwen3_vl_moe", "gpt_oss_mxfp4", "granite_moe")
-
-
-def planned(folder, source, refine="enabled", lengths=(96,) * 24, **quantization):
-    folder.mkdir(exist_ok=True)
-    rows = write_rows(folder / "rows.jsonl", text_rows(lengths))
-    # The statistics here are made up, so only refinement knows the real inputs.
-    settings = {"scheme": "w4a16", "refine": refine, "smoothing": False} | quantization
-    verification = {"enabled": False, "args": {"moe_backend": "marlin"}}
-    sections = {"dataset": {"samples": len(lengths)}, "verification": verification}
-    return prepare_and_merge(write_job(folder, source, rows, quantization=settings, **sections))
-
-
-def written(folder, source, refine="enabled", **settings):
-    quantize(planned(folder, source, refine, **settings))
-    return folder / "out/model"
-
-
-@torch.no_grad()
-def divergence(source, checkpoint):
-    ids = torch.tensor(text_rows([96] * 8, seed=1))
-    exact, found = (
-        reference.load(each)(input_ids=ids).logits.float().log_softmax(-1)
-        for each in (source, checkpoint)
-    )
-    return float((exact.exp() * (exact - found)).sum(-1).mean())
 
 
 @pytest.mark.parametrize(
