@@ -88,7 +88,7 @@ def test_engine_arguments_cannot_trust_remote_code(failure, job, arguments):
 
 
 def test_arguments_about_the_models_tokens_are_no_credentials():
-    arguments = {"max_num_scheduled_tokens": 8, "tokenizer_mode": "auto", "masked_token_ids": [1]}
+    arguments = {"max_encoder_tokens": 8, "tokenizer_mode": "auto", "masked_token_ids": [1]}
     assert check_user_arguments(arguments, "engine.args") == arguments
 
 
