@@ -15,7 +15,7 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.distributed.events import RankEvent, RankFailure, UnitProgress
 
 _MAX_RESTARTS = 2
-"""A rank that fails again after this many restarts, with no unit done, is not restarted."""
+"""A rank that fails again after this many restarts, with no unit stored, is not restarted."""
 
 
 class ActorPool(Protocol):
@@ -62,14 +62,18 @@ def dispatch(
             idle = [rank for rank in idle if rank != event.rank]
             if ran:
                 meter.abandon(ran)
-            waiting.extendleft(unfinished([unit for unit in (stored, ran) if unit]))
+            in_hand = [unit for unit in (stored, ran) if unit]
+            waiting.extendleft(lost := unfinished(in_hand))
+            if len(lost) < len(in_hand):
+                restarts.record_success(event.rank)
             if waiting or running or storing:
                 restarts.record_failure(event.rank, event.failure)
         else:
             idle.append(event.rank)
+            if stored:
+                restarts.record_success(event.rank)
             if ran:
                 storing[event.rank] = ran
-                restarts.record_success(event.rank)
                 meter.finish(ran)
 
         for rank in list(idle):

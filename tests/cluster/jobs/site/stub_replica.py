@@ -27,7 +27,10 @@ class Replica:
         _wait_at_gate(unit)
         ids = [int(token) for sample in samples for token in sample.ids]
         yield len(ids)
-        return [{name: _observe(name, ids, number) for number, name in enumerate(self.sites)}]
+        return [lambda: {name: _observe(name, ids, n) for n, name in enumerate(self.sites)}]
+
+    def finish(self):
+        pass
 
     def close(self):
         pass

@@ -91,3 +91,10 @@ def test_a_rank_that_gets_nowhere_is_given_up(failure, restarts, cause, words):
     with pytest.raises(StageError, match=words) as caught:
         pool.work_through(EIGHT_UNITS)
     assert (len(pool.launched), caught.value.cause) == (restarts, cause)
+
+
+def test_a_rank_that_runs_units_and_never_stores_one_is_given_up():
+    pool = SimulatedPool([1], dies_in={0: range(2, 100, 2)}, slow_storage=True, back_in=1)
+    with pytest.raises(StageError, match="every rank is lost"):
+        pool.work_through(EIGHT_UNITS)
+    assert (len(pool.launched), pool.stored) == (2, set())
