@@ -75,7 +75,9 @@ spec:
               rule: has(self.dataset) || has(self.calibration.from) || (has(self.quantization) && self.quantization.scheme
                 in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'] &&
                 (!has(self.quantization.kvCache) || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v]))
-                && self.calibration.collect != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
+                && (!has(self.quantization.overrides) || self.quantization.overrides.all(each, each.scheme in ['fp8-dynamic',
+                'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'])) && self.calibration.collect
+                != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
             - message: calibration.from needs quantization
               rule: '!has(self.calibration.from) || has(self.quantization)'
             - message: 'calibration.from writes no artifacts: remove output.calibrationUri'
@@ -442,6 +444,17 @@ spec:
                   rule: self.scheme != 'mxfp4' || self.format in ['compressed-tensors']
                 - message: 'the scheme mxfp8 needs one of these formats: compressed-tensors'
                   rule: self.scheme != 'mxfp8' || self.format in ['compressed-tensors']
+                - message: several schemes need the format compressed-tensors or modelopt
+                  rule: self.format in ['compressed-tensors', 'modelopt'] || (!has(self.overrides) || self.overrides.all(each,
+                    each.scheme in [self.scheme]))
+                - message: 'the format compressed-tensors holds only these schemes: fp8-static, fp8-dynamic, fp8-block, int8-static,
+                    int8-dynamic, w8a16, w4a8, w4a16, nvfp4, nvfp4a16, mxfp4, mxfp8'
+                  rule: self.format != 'compressed-tensors' || (!has(self.overrides) || self.overrides.all(each, each.scheme
+                    in ['fp8-static', 'fp8-dynamic', 'fp8-block', 'int8-static', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16',
+                    'nvfp4', 'nvfp4a16', 'mxfp4', 'mxfp8']))
+                - message: 'the format modelopt holds only these schemes: fp8-static, nvfp4, nvfp4a16'
+                  rule: self.format != 'modelopt' || (!has(self.overrides) || self.overrides.all(each, each.scheme in ['fp8-static',
+                    'nvfp4', 'nvfp4a16']))
                 - message: 'this format holds no KV scales: remove kvCache'
                   rule: '!has(self.kvCache) || self.format in [''compressed-tensors'', ''fp8'', ''modelopt'', ''angelslim'']'
                 - message: a dynamic kvCache needs the angelslim format
@@ -563,6 +576,40 @@ spec:
                       maxLength: 512
                       minLength: 1
                       type: string
+                    maxItems: 1024
+                    type: array
+                  overrides:
+                    description: 'Gives some modules another scheme. The first entry that matches a module wins, and `ignore`
+
+                      wins over all.'
+                    items:
+                      required:
+                      - match
+                      - scheme
+                      type: object
+                      properties:
+                        match:
+                          description: The modules that take this scheme, written like an entry of `ignore`.
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                        scheme:
+                          description: The scheme that they take.
+                          enum:
+                          - fp8-static
+                          - fp8-dynamic
+                          - fp8-block
+                          - int8-static
+                          - int8-dynamic
+                          - int8-pdmix
+                          - w8a16
+                          - w4a8
+                          - w4a16
+                          - nvfp4
+                          - nvfp4a16
+                          - mxfp4
+                          - mxfp8
+                          type: string
                     maxItems: 1024
                     type: array
                   smoothing:

@@ -14,6 +14,7 @@ FormatName = Literal[
     "compressed-tensors", "fp8", "modelopt", "angelslim", "ascend", "sglang", "slimquant"
 ]
 FORMATS_WITH_KV_SCALES: Final = ("compressed-tensors", "fp8", "modelopt", "angelslim")
+FORMATS_WITH_SEVERAL_SCHEMES: Final = ("compressed-tensors", "modelopt")
 
 ModuleKind = Literal["attention", "experts", "other"]
 """The part of a layer that a linear module is in. Shared experts count as other."""
@@ -98,6 +99,11 @@ class Preset:
     def scheme_for(self, format_: FormatName, kind: ModuleKind) -> QuantizationScheme:
         keys = ((format_, kind), (format_, None), (None, kind))
         return next((self.variants[key] for key in keys if key in self.variants), self.scheme)
+
+    @property
+    def has_fp8_weights(self) -> bool:
+        """Their error is in proportion to the value, so they gain little from any statistics."""
+        return self.scheme.weights.dtype is QuantDType.FP8
 
     @property
     def needs_ranges(self) -> bool:
@@ -208,6 +214,17 @@ else:
 def format_message(scheme: SchemeName) -> str:
     """Returns what the API server and the CLI both say of a format that cannot hold a scheme."""
     return f"the scheme {scheme} needs one of these formats: {', '.join(PRESETS[scheme].formats)}"
+
+
+def schemes_in(format_: FormatName) -> list[SchemeName]:
+    return [name for name, preset in PRESETS.items() if format_ in preset.formats]
+
+
+def mixing_message(format_: FormatName) -> str:
+    """Returns what they say of a scheme in `overrides` that a format cannot hold."""
+    if format_ not in FORMATS_WITH_SEVERAL_SCHEMES:
+        return f"several schemes need the format {' or '.join(FORMATS_WITH_SEVERAL_SCHEMES)}"
+    return f"the format {format_} holds only these schemes: {', '.join(schemes_in(format_))}"
 
 
 def group_size_message(scheme: SchemeName) -> str:

@@ -8,15 +8,19 @@ from quantcal_api.base import ApiModel
 from quantcal_api.pods import ObjectName, Pods
 from quantcal_api.schemes import (
     FORMATS_WITH_KV_SCALES,
+    FORMATS_WITH_SEVERAL_SCHEMES,
     PRESETS,
     FormatName,
     Limits,
     SchemeName,
     format_message,
     group_size_message,
+    mixing_message,
+    schemes_in,
 )
 
 Uri = Annotated[str, Field(min_length=1, max_length=2048)]
+ModuleRule = Annotated[str, Field(min_length=1, max_length=512)]
 DatasetFormat = Literal["json", "jsonl", "parquet", "csv", "tsv", "text"]
 
 
@@ -198,6 +202,13 @@ class KvQuantization(ApiModel):
     `kGranularity`."""
 
 
+class Override(ApiModel):
+    match: ModuleRule
+    """The modules that take this scheme, written like an entry of `ignore`."""
+    scheme: SchemeName
+    """The scheme that they take."""
+
+
 class Quantization(ApiModel):
     scheme: SchemeName
     """The number types of weights and activations, and how they are scaled."""
@@ -210,11 +221,12 @@ class Quantization(ApiModel):
     largest that fits the model."""
     modules: Literal["all", "routed-experts"] = "all"
     """The linear modules to quantize, apart from those in `ignore`."""
-    ignore: list[Annotated[str, Field(min_length=1, max_length=512)]] = Field(
-        default_factory=list, max_length=1024
-    )
+    ignore: list[ModuleRule] = Field(default_factory=list, max_length=1024)
     """The modules to leave unquantized. Each entry is a name, a dotted suffix of one, or `re:` and
     a pattern."""
+    overrides: list[Override] = Field(default_factory=list, max_length=1024)
+    """Gives some modules another scheme. The first entry that matches a module wins, and `ignore`
+    wins over all."""
     smoothing: bool = True
     """Moves outliers from the inputs into the weights, in the schemes that gain by it."""
     clipping: bool = True
@@ -227,11 +239,19 @@ class Quantization(ApiModel):
     parallelism: int = Field(1, ge=1, le=256)
     """The number of pods that share the work. It never changes the checkpoint."""
 
+    @property
+    def schemes(self) -> list[SchemeName]:
+        """Every scheme that a module may take. `scheme` is the first."""
+        return list(dict.fromkeys([self.scheme, *(each.scheme for each in self.overrides)]))
+
     @model_validator(mode="after")
     def _format_holds_it(self) -> Self:
         preset = PRESETS[self.scheme]
         if self.format not in preset.formats:
             raise ValueError(format_message(self.scheme))
+        can_mix = self.format in FORMATS_WITH_SEVERAL_SCHEMES
+        if not set(self.schemes[1:]) <= set(schemes_in(self.format) if can_mix else ()):
+            raise ValueError(mixing_message(self.format))
         if self.kv_cache and self.format not in FORMATS_WITH_KV_SCALES:
             raise ValueError("this format holds no KV scales: remove kvCache")
         dynamic = self.kv_cache and "dynamic" in (self.kv_cache.k, self.kv_cache.v)
@@ -368,12 +388,12 @@ class Spec(ApiModel):
 
     @property
     def limits(self) -> Limits:
-        """The limits that the job sets, and its scheme's default for each that it leaves out."""
+        """The limits that the job sets, and for the others the loosest of its schemes' defaults."""
         assert self.quantization
         given = self.verification.model_dump(
             include=set(Limits._fields), exclude_none=True, by_alias=False
         )
-        return PRESETS[self.quantization.scheme].limits._replace(**given)
+        return max(PRESETS[name].limits for name in self.quantization.schemes)._replace(**given)
 
     @property
     def verification_parallelism(self) -> Parallelism:
@@ -391,7 +411,7 @@ class Spec(ApiModel):
         """Whether the spec alone shows it. `prepare` knows what the weights' algorithms need."""
         return (
             self.quantization is None
-            or PRESETS[self.quantization.scheme].needs_ranges
+            or any(PRESETS[name].needs_ranges for name in self.quantization.schemes)
             or self._has_static_kv_scales
             or self.calibration.collect == "all"
             or self.calibration.kv_cache.search is not None

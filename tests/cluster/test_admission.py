@@ -7,6 +7,7 @@ from tests.support.specs import MINIMAL_SPEC, NEED_A_DATASET, WITHOUT_DATA
 
 NO_KV = {"kvCache": {"granularity": "none"}}
 FP8 = {"scheme": "fp8-static"}
+OVERRIDE = {"overrides": [{"match": "mlp", "scheme": "fp8-dynamic"}]}
 FROM = {"calibration": {"from": "s3://artifacts/old/calibration"}, "quantization": FP8}
 
 
@@ -58,6 +59,11 @@ def refusal(cluster, name, spec):
         ({"quantization": {"scheme": "w4a8", "groupSize": 64}}, "only a groupSize of 128"),
         ({"quantization": FP8 | {"groupSize": 128}}, "has no groups"),
         ({"quantization": {"scheme": "nvfp4", "groupSize": 32}}, "always has groups of 16"),
+        (
+            {"quantization": {"scheme": "fp8-block", "format": "fp8"} | OVERRIDE},
+            "several schemes need the format",
+        ),
+        ({"quantization": FP8 | {"format": "modelopt"} | OVERRIDE}, "holds only these schemes"),
         ({"verification": {"tensorParallel": 12}}, "verification.tensorParallel above gpusPerNode"),
         (
             {

@@ -6,12 +6,14 @@ MINIMAL_SPEC = {
     "output": {"uri": "s3://artifacts/tiny"},
 }
 
+STATIC_ATTENTION = {"match": "self_attn", "scheme": "fp8-static"}
 WITHOUT_DATA = {"dataset": None, "quantization": {"scheme": "fp8-dynamic"}}
 NEED_A_DATASET = [
     WITHOUT_DATA | fields
     for fields in (
         {"quantization": None},
         {"quantization": {"scheme": "fp8-static"}},
+        {"quantization": {"scheme": "fp8-dynamic", "overrides": [STATIC_ATTENTION]}},
         {"quantization": {"scheme": "int8-pdmix", "format": "ascend"}},
         {"quantization": {"scheme": "fp8-dynamic", "kvCache": {}}},
         {"calibration": {"collect": "all"}},

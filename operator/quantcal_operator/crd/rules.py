@@ -34,6 +34,19 @@ def _group_size_rule(scheme: schemes.SchemeName) -> Rule:
     return Rule(rule, schemes.group_size_message(scheme))
 
 
+def _mixing_rule(format_: schemes.FormatName) -> Rule:
+    return Rule(
+        f"self.format != '{format_}' || {_other_schemes_are_in(schemes.schemes_in(format_))}",
+        schemes.mixing_message(format_),
+    )
+
+
+def _other_schemes_are_in(names: object, quantization: str = "self") -> str:
+    """`names` is a list, or the text of one in CEL."""
+    overrides = f"{quantization}.overrides"
+    return f"(!has({overrides}) || {overrides}.all(each, each.scheme in {names}))"
+
+
 MIRRORED: dict[type[ApiModel], list[Rule]] = {
     spec.Model: [
         Rule(
@@ -77,6 +90,12 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             for scheme, preset in schemes.PRESETS.items()
         ),
         Rule(
+            f"self.format in {list(schemes.FORMATS_WITH_SEVERAL_SCHEMES)}"
+            f" || {_other_schemes_are_in('[self.scheme]')}",
+            schemes.mixing_message("fp8"),
+        ),
+        *map(_mixing_rule, schemes.FORMATS_WITH_SEVERAL_SCHEMES),
+        Rule(
             f"!has(self.kvCache) || self.format in {list(schemes.FORMATS_WITH_KV_SCALES)}",
             "this format holds no KV scales: remove kvCache",
         ),
@@ -105,6 +124,7 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
         Rule(
             "has(self.dataset) || has(self.calibration.from) || (has(self.quantization)"
             f" && self.quantization.scheme in {_RANGELESS_SCHEMES} && ({_NO_STATIC_KV_SCALES})"
+            f" && {_other_schemes_are_in(_RANGELESS_SCHEMES, 'self.quantization')}"
             " && self.calibration.collect != 'all' && !has(self.calibration.kvCache.search)"
             " && !has(self.output.calibrationUri))",
             "dataset is required for static input or KV scales and for calibration artifacts, "

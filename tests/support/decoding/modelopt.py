@@ -24,14 +24,21 @@ def read(checkpoint, quantization):
         names = (experts_or_itself(module), experts_or_itself(fused_name(module)))
         if any(rule in name or fnmatch(name, rule) for name in names for rule in excluded):
             continue
-        if algorithm == "FP8":
+        own = quantization
+        if algorithm == "MIXED_PRECISION":
+            assert older["quantized_layers"] == quantization["quantized_layers"]
+            own = quantization["quantized_layers"][names[0]]
+        if own["quant_algo"] == "FP8":
             codes = checkpoint.take(f"{module}.weight", FP8)
             inputs = partial(as_fp8, scale=checkpoint.input_scale(module, ()))
             scale = checkpoint.scale(f"{module}.weight_scale", ())
             checkpoint.restore(module, codes, scale, codes.shape, inputs)
         else:
-            assert older["group_size"] == quantization["group_size"] == 16
-            _nvfp4_module(checkpoint, module, {"NVFP4": True, "W4A16_NVFP4": False}[algorithm])
+            assert own["group_size"] == 16
+            assert older.get("group_size") == quantization.get("group_size")
+            _nvfp4_module(
+                checkpoint, module, {"NVFP4": True, "W4A16_NVFP4": False}[own["quant_algo"]]
+            )
     if has_cache:
         checkpoint.kv_scales((".k_proj.k_scale", ".v_proj.v_scale"), (), (1,))
         assert checkpoint.decoded.kv_scales, "the KV scales would silently be 1"

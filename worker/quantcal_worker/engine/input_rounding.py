@@ -47,7 +47,7 @@ def choose_rounding(plan: QuantizationPlan, capability: int | None) -> InputRoun
     if capability is None:
         return InputRounding("quantcal's CPU kernels rounded the inputs as Blackwell's do")
     has_experts = any(map(experts_of, plan.modules))
-    if "float8_e4m3fn" in kinds:
+    if kinds == {"float8_e4m3fn"}:
         # `moe_backend: emulation` would refuse the experts of a layer that stays in 16 bits, and
         # strictness would refuse a source's MXFP4 experts, which take 16-bit inputs by design.
         is_strict = not plan.has_mxfp4_experts

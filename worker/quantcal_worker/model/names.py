@@ -118,6 +118,11 @@ def experts_of(module: str) -> str | None:
     return expert[0].rpartition(".")[0] if expert else None
 
 
+def whole_module(module: str) -> str:
+    """Returns what an engine gives one scheme: a fused module, or all routed experts of a layer."""
+    return experts_of(module) or module
+
+
 def expert_number(module: str) -> int:
     return int(module.split(".")[-2])
 

@@ -48,7 +48,7 @@ def is_wanted(quantization: Quantization) -> bool:
     if quantization.refine != "auto":
         return quantization.refine == "enabled"
     can_gain = quantization.error_feedback and not FORMATS[quantization.format].ROUNDS_TO_NEAREST
-    return can_gain and quantization.scheme in _GAINING_SCHEMES
+    return can_gain and any(scheme in _GAINING_SCHEMES for scheme in quantization.schemes)
 
 
 def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Device) -> Choice:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS, QuantDType
-from quantcal_api.spec import Calibration, Quantization, Spec
+from quantcal_api.schemes import PRESETS, SchemeName
+from quantcal_api.spec import Calibration, Spec
 from quantcal_worker.common import progress
 from quantcal_worker.common.errors import StageError, and_more
 from quantcal_worker.model.source import SourceModel
@@ -62,15 +62,15 @@ class Reuse:
 
     def check_covers(self, plan: QuantizationPlan) -> None:
         """Refuses statistics that lack what the checkpoint needs."""
-        quantization, needed_sites = self.spec.quantization, plan.needed_sites
-        assert quantization
+        needed_sites = plan.needed_sites
+        schemes = list(dict.fromkeys(group.preset for group in plan.groups))
         if missing := [site for site in needed_sites if site not in self.ranges.amax]:
             raise self._refusal(
-                f"has no range for {and_more(missing)}, which {quantization.scheme} needs: "
+                f"has no range for {and_more(missing)}, which {' with '.join(schemes)} needs: "
                 "calibrate again, or add the module to quantization.ignore"
             )
         if plan.techniques:
-            self._check_channels(quantization, needed_sites)
+            self._check_channels(schemes, needed_sites)
 
     def _warn(self) -> None:
         spec, manifest = self.spec, self.ranges.manifest
@@ -104,7 +104,7 @@ class Reuse:
                 "but the weights cannot be checked"
             )
 
-    def _check_channels(self, quantization: Quantization, needed_sites: list[str]) -> None:
+    def _check_channels(self, schemes: list[SchemeName], needed_sites: list[str]) -> None:
         channels = ChannelFile(self.folder) if self.ranges.manifest else ()
         if any(site in channels for site in self.ranges.amax):
             inputs = (site for site in needed_sites if not site.endswith("_cache"))
@@ -113,10 +113,10 @@ class Reuse:
             problem = f"has no channel statistics of {missing[0]}"
         else:
             problem = "has no channel statistics"
-        if PRESETS[quantization.scheme].scheme.weights.dtype is QuantDType.FP8:
+        if not (needy := [name for name in schemes if not PRESETS[name].has_fp8_weights]):
             return  # Floats lose little by being rounded to the nearest.
         raise self._refusal(
-            f"{problem}, which {quantization.scheme} needs: calibrate with `calibration.collect: "
+            f"{problem}, which {needy[0]} needs: calibrate with `calibration.collect: "
             "all`, or set quantization.smoothing, clipping and errorFeedback to false"
         )
 

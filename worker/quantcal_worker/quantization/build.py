@@ -1,14 +1,15 @@
 """Builds the quantization plan from the spec and the source's headers, or refuses the job."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS, ModuleKind, QuantDType, QuantizationScheme
+from quantcal_api.schemes import PRESETS, ModuleKind, QuantizationScheme, SchemeName
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import ModelConfig
-from quantcal_worker.model.names import attention_blocks, experts_of, kind_of
+from quantcal_worker.model.families.base import Family
+from quantcal_worker.model.names import attention_blocks, experts_of, kind_of, whole_module
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.plan.types import CollectedStats
@@ -19,12 +20,12 @@ from quantcal_worker.quantization.formats.base import Format
 from quantcal_worker.quantization.plan import (
     FusedModule,
     KvStrategy,
-    Members,
     QuantizationPlan,
+    ScaleObserver,
     SmoothingMapping,
     config_groups,
 )
-from quantcal_worker.quantization.selection import select_modules
+from quantcal_worker.quantization.selection import Selection, select_modules
 from quantcal_worker.quantization.smoothing_mappings import find_mappings
 
 
@@ -38,12 +39,14 @@ def build_plan(
     tensors = WeightReader.of(source).tensors
     uncalibrated = config.draft_prefixes(except_served=collected.mtp)
     selection = select_modules(quantization, config.family, tensors, uncalibrated)
-    techniques = _Techniques.of(quantization, collected)
+    techniques = _Techniques.of(quantization, dict.fromkeys(selection.schemes.values()), collected)
     widths = {name: tensors[f"{m[0]}.weight"].shape[1] for name, m in selection.quantized.items()}
-    modules = list(_assign(quantization, selection.quantized, widths, techniques.applied))
+    modules = list(_assign(quantization, selection, widths, techniques.applied))
     places = []
     if "smoothing" in techniques.applied and (rules := config.smoothing_rules):
-        places = list(find_mappings(rules, tensors, modules, selection.ignored))
+        gaining = {each.name for each in modules if not PRESETS[each.preset].has_fp8_weights}
+        found = find_mappings(rules, tensors, modules, selection.ignored)
+        places = [place for place in found if not gaining.isdisjoint(place.balance_layers)]
     kv_cache = _kv_strategies(quantization, collected)
 
     plan = QuantizationPlan(
@@ -52,6 +55,7 @@ def build_plan(
         algorithm_versions={m.algorithm: ALGORITHMS[m.algorithm].VERSION for m in modules},
         ignored=selection.ignored,
         ignore_list=selection.ignore_list,
+        aliases=_aliases(config.family, selection.quantized),
         kept_experts=selection.kept_experts,
         has_mxfp4_experts=config.has_mxfp4_experts,
         smoothing=[place for place in places if isinstance(place, SmoothingMapping)],
@@ -63,9 +67,9 @@ def build_plan(
     )
     _check_loadable(plan, quantization, source, tensors)
     warnings = [
-        *notes.on_ignore_rules(selection),
+        *notes.on_idle_rules(selection),
         *techniques.warnings,
-        *notes.on_skipped_algorithms(plan, quantization, config, places),
+        *notes.on_skipped_algorithms(plan, config, places),
         *notes.on_unquantized_weights(selection, config, tensors),
         *notes.on_draft(plan, selection, config, tensors),
         *notes.on_tensor_parallel(plan),
@@ -82,17 +86,17 @@ class _Techniques:
     warnings: list[str]
 
     @classmethod
-    def of(cls, quantization: Quantization, collected: CollectedStats) -> "_Techniques":
-        dtype = PRESETS[quantization.scheme].scheme.weights.dtype
-        # FP8's rounding error is in proportion to the value, so smoothing cannot lessen it.
-        is_fp8 = dtype is QuantDType.FP8
-        helps = {"smoothing": not is_fp8, "clipping": dtype.num_bits < 8}
-        helps["errorFeedback"] = True
+    def of(
+        cls, quantization: Quantization, schemes: Collection[SchemeName], collected: CollectedStats
+    ) -> "_Techniques":
+        not_fp8 = [name for name in schemes if not PRESETS[name].has_fp8_weights]
+        narrowest = min(PRESETS[name].scheme.weights.dtype.num_bits for name in schemes)
+        helps = {"smoothing": bool(not_fp8), "clipping": narrowest < 8, "errorFeedback": True}
         values, given = quantization.model_dump(), quantization.model_dump(exclude_unset=True)
         applied = [name for name in helps if values[name] and helps[name]]
         warnings = []
         if useless := [name for name in helps if given.get(name) and not helps[name]]:
-            warnings.append(f"{quantization.scheme} has no use for {' or '.join(useless)}")
+            warnings.append(f"{' with '.join(schemes)} has no use for {' or '.join(useless)}")
         if applied and (reason := FORMATS[quantization.format].ROUNDS_TO_NEAREST):
             warnings.append(
                 f"the {quantization.format} format rounds to nearest {reason}, without "
@@ -101,10 +105,10 @@ class _Techniques:
             applied = []
         if applied and collected.is_empty:
             # FP8 loses little by being rounded to the nearest, and other types may lose much.
-            if not is_fp8:
+            if not_fp8:
                 raise StageError(
                     Cause.INVALID_SPEC,
-                    f"{quantization.scheme} needs a dataset for its {' and '.join(applied)}. Add "
+                    f"{not_fp8[0]} needs a dataset for its {' and '.join(applied)}. Add "
                     f"one, or round to nearest with {', '.join(f'{n}: false' for n in applied)} "
                     "in `quantization`",
                 )
@@ -118,26 +122,27 @@ class _Techniques:
 
 def _assign(
     quantization: Quantization,
-    quantized: Mapping[str, Members],
+    selection: Selection,
     widths: Mapping[str, int],
     techniques: list[str],
 ) -> Iterator[FusedModule]:
-    schemes: dict[ModuleKind, QuantizationScheme] = {}
-    for name, members in quantized.items():
-        if (kind := kind_of(name)) not in schemes:
-            schemes[kind] = _scheme(quantization, kind, widths)
-        is_clipped = "clipping" in techniques and schemes[kind].weights.dtype.num_bits < 8
-        algorithm = "gptq" if "errorFeedback" in techniques else "rtn"
-        yield FusedModule(
-            name, members, schemes[kind], "mse" if is_clipped else "minmax", algorithm
-        )
+    schemes: dict[tuple[SchemeName, ModuleKind], QuantizationScheme] = {}
+    algorithm = "gptq" if "errorFeedback" in techniques else "rtn"
+    for name, members in selection.quantized.items():
+        preset = selection.schemes[name]
+        if (key := (preset, kind_of(name))) not in schemes:
+            own = {each: n for each, n in widths.items() if selection.schemes[each] == preset}
+            schemes[key] = _scheme(quantization, *key, own)
+        is_clipped = "clipping" in techniques and schemes[key].weights.dtype.num_bits < 8
+        observer: ScaleObserver = "mse" if is_clipped else "minmax"
+        yield FusedModule(name, members, schemes[key], observer, algorithm, preset)
 
 
 def _scheme(
-    quantization: Quantization, kind: ModuleKind, widths: Mapping[str, int]
+    quantization: Quantization, preset_name: SchemeName, kind: ModuleKind, widths: Mapping[str, int]
 ) -> QuantizationScheme:
-    """The default group is the widest that divides the input of every quantized module."""
-    preset = PRESETS[quantization.scheme]
+    """The default group is the widest that divides the input of each module with the scheme."""
+    preset = PRESETS[preset_name]
     scheme = preset.scheme_for(quantization.format, kind)
     if scheme.weights.strategy != "group" or scheme.weights.group_size:
         return scheme
@@ -152,6 +157,12 @@ def _scheme(
             f"groups of {size} do not divide the {widths[name]} inputs of {name}: {advice}",
         )
     return scheme.replace(weights=scheme.weights.replace(group_size=size))
+
+
+def _aliases(family: Family, modules: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    examples = {whole_module(name): name for name in modules}
+    known = {whole: family.loader_names(name) for whole, name in examples.items()}
+    return {whole: names for whole, names in known.items() if names != (whole,)}
 
 
 def _kv_strategies(quantization: Quantization, collected: CollectedStats) -> dict[str, KvStrategy]:
@@ -219,12 +230,12 @@ def _check_loadable(
         if has_bias and module.scheme.weights.scale_dtype and experts_of(name):
             raise StageError(
                 Cause.INVALID_SPEC,
-                f"vLLM has no {quantization.scheme} kernel for experts with biases, such as "
+                f"vLLM has no {module.preset} kernel for experts with biases, such as "
                 f"{name}: choose another scheme, or add `experts` to quantization.ignore",
             )
     if not plan.tensor_parallel_sizes:
         raise StageError(
             Cause.INVALID_SPEC,
-            f"no engine could load {quantization.scheme} of this model, even on one GPU: "
-            f"{plan.tp_obstacles[1]}. Choose another scheme, or ignore such modules",
+            f"no engine could load {' with '.join(quantization.schemes)} of this model, even on "
+            f"one GPU: {plan.tp_obstacles[1]}. Choose another scheme, or ignore such modules",
         )

@@ -1,4 +1,4 @@
-"""Matches `quantization.ignore` against module names, in bounded time.
+"""Matches the rules of `ignore` and `overrides` against module names, in bounded time.
 
 Only the names that match go into the checkpoint's config, so no engine runs a user's pattern.
 """
@@ -22,8 +22,10 @@ _MOST_REPEATS: Final = 100_000
 """`regex` unrolls counted repeats as it compiles, where its time limit does not apply."""
 
 
-def match_rules(rules: Iterable[str], names: Collection[str]) -> dict[str, set[str]]:
-    """Returns the names that each rule matches.
+def match_rules(
+    rules: Iterable[str], names: Collection[str], field: str = "ignore"
+) -> dict[str, set[str]]:
+    """Returns the names that each rule matches. `field` is where the spec has the rules.
 
     A plain rule matches whole parts of a name: `mlp.gate` is not `mlp.gate_proj`.
     """
@@ -32,11 +34,14 @@ def match_rules(rules: Iterable[str], names: Collection[str]) -> dict[str, set[s
     matched = {}
     for rule in dict.fromkeys(rules):
         deadline += _SECONDS_PER_NAME * len(names)
-        if rule.startswith(_PATTERN):
-            matched[rule] = _match_pattern(rule, names, deadline)
-        else:
+        if not rule.startswith(_PATTERN):
             parts = f".{rule}."
             matched[rule] = {name for whole, name in dotted.items() if parts in whole}
+            continue
+        try:
+            matched[rule] = _match_pattern(rule, names, deadline)
+        except ValueError as error:
+            raise StageError(Cause.INVALID_SPEC, f"quantization.{field}: {rule} {error}") from error
     return matched
 
 
@@ -51,20 +56,16 @@ def _match_pattern(rule: str, names: Iterable[str], deadline: float) -> set[str]
         }
     except (TimeoutError, MemoryError) as error:
         problem = "takes too long to match: remove repeats that nest or overlap, such as (.|.)*"
-        raise _refusal(rule, problem) from error
+        raise ValueError(problem) from error
 
 
 def _compile(rule: str) -> regex.Pattern[str]:
     text = rule.removeprefix(_PATTERN)
     counts = (max(1, int(count)) for count in re.findall(r"\{\s*(\d+)", text))
     if math.prod(counts) > _MOST_REPEATS:
-        raise _refusal(rule, "has repeat counts too large for a module's name: use + or *")
+        raise ValueError("has repeat counts too large for a module's name: use + or *")
     try:
         re.compile(text)  # The syntax is Python's, without what `regex` adds to it.
         return regex.compile(text, cache_pattern=False)
     except (re.error, regex.error, OverflowError, RecursionError, ValueError) as error:
-        raise _refusal(rule, f"is not a pattern: {error}") from error
-
-
-def _refusal(rule: str, problem: str) -> StageError:
-    return StageError(Cause.INVALID_SPEC, f"quantization.ignore: {rule} {problem}")
+        raise ValueError(f"is not a pattern: {error}") from error

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
 
 from quantcal_api.schemes import PRESETS
-from quantcal_api.spec import Quantization
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.names import attention_blocks, experts_of, layer_of, pattern_of, site_of
 from quantcal_worker.plan.types import Plan
@@ -31,29 +30,34 @@ _NARROW_BLOCK: Final = 16
 """In a narrower block, a channel has few others to make up for its error."""
 
 
-def on_ignore_rules(selection: Selection) -> Iterator[str]:
+def on_idle_rules(selection: Selection) -> Iterator[str]:
     for rule in selection.idle_rules:
         yield f"quantization.ignore: {rule} matches no linear module"
+    for rule in selection.idle_overrides:
+        yield (
+            f"quantization.overrides: {rule} matches no module that can be quantized, and that "
+            "`ignore` and earlier overrides leave"
+        )
 
 
 def on_skipped_algorithms(
     plan: QuantizationPlan,
-    quantization: Quantization,
     config: ModelConfig,
     places: Iterable[SmoothingMapping | Unsmoothed],
 ) -> Iterator[str]:
-    static = PRESETS[quantization.scheme].scheme.static_input
-    if static and not all(group.scheme.static_input for group in plan.groups):
-        yield (
-            f"the loader cannot serve static {static.dtype.name} experts, so their inputs are "
-            "dynamic"
-        )
+    for group in plan.groups:
+        static = PRESETS[group.preset].scheme.static_input
+        if static and not group.scheme.static_input:
+            yield (
+                f"the loader cannot serve static {static.dtype.name} experts, so their inputs are "
+                "dynamic"
+            )
     if "smoothing" in plan.techniques and not config.smoothing_rules:
         yield f"nothing is smoothed: no safe place for smoothing is known in {config.model_type}"
     by_reason = defaultdict[str, list[str]](list)
     for place in places:
         if isinstance(place, Unsmoothed):
-            by_reason[place.reason] += place.modules
+            by_reason[place.reason] += place.balance_layers
     for reason, names in by_reason.items():
         yield f"smoothing skips {_patterns(names)}: {reason}"
 

@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic import Field
 
 from quantcal_api.base import ApiModel
-from quantcal_api.schemes import FormatName, QuantDType, QuantizationScheme
+from quantcal_api.schemes import FormatName, QuantDType, QuantizationScheme, SchemeName
 from quantcal_worker.model.names import cache_site, natural_order, site_of
 
 Members = tuple[str, ...]
@@ -34,6 +34,8 @@ class FusedModule:
     observer: ScaleObserver
     algorithm: str
     """A key of `algorithms.ALGORITHMS`."""
+    preset: SchemeName
+    """The name by which the spec knows the scheme."""
 
 
 class ConfigGroup(ApiModel):
@@ -42,6 +44,7 @@ class ConfigGroup(ApiModel):
     scheme: QuantizationScheme
     observer: ScaleObserver
     algorithm: str
+    preset: SchemeName
     targets: dict[str, Members]
 
 
@@ -68,6 +71,8 @@ class QuantizationPlan(ApiModel):
     """The linear modules that keep their weights, by fused name."""
     ignore_list: list[str]
     """Those modules under every name that a loader may look for."""
+    aliases: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """What vLLM calls a quantized module or a layer's experts, if that is not the stored name."""
     kept_experts: list[str] = Field(default_factory=list)
     """Each `L.mlp.experts` whose tensors are copied, and not read as linear weights."""
     has_mxfp4_experts: bool = False
@@ -92,7 +97,7 @@ class QuantizationPlan(ApiModel):
     def modules(self) -> dict[str, FusedModule]:
         """The quantized modules by fused name, in the model's order."""
         modules = [
-            FusedModule(name, members, group.scheme, group.observer, group.algorithm)
+            FusedModule(name, members, group.scheme, group.observer, group.algorithm, group.preset)
             for group in self.groups
             for name, members in group.targets.items()
         ]
@@ -135,10 +140,14 @@ class QuantizationPlan(ApiModel):
 
 
 def config_groups(modules: Iterable[FusedModule]) -> list[ConfigGroup]:
-    targets = defaultdict[tuple[QuantizationScheme, ScaleObserver, str], dict[str, Members]](dict)
-    for module in modules:
-        targets[module.scheme, module.observer, module.algorithm][module.name] = module.members
+    targets = defaultdict[tuple[QuantizationScheme, ScaleObserver, str, str], dict[str, Members]](
+        dict
+    )
+    for each in modules:
+        targets[each.scheme, each.observer, each.algorithm, each.preset][each.name] = each.members
     return [
-        ConfigGroup(scheme=scheme, observer=observer, algorithm=algorithm, targets=alike)
-        for (scheme, observer, algorithm), alike in targets.items()
+        ConfigGroup(
+            scheme=scheme, observer=observer, algorithm=algorithm, preset=preset, targets=own
+        )
+        for (scheme, observer, algorithm, preset), own in targets.items()
     ]

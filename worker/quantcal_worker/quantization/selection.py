@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS
+from quantcal_api.schemes import PRESETS, SchemeName
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.families.base import Family
@@ -21,6 +21,7 @@ from quantcal_worker.model.names import (
 )
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.ignore_rules import match_rules
+from quantcal_worker.quantization.overrides import apply_overrides
 from quantcal_worker.quantization.plan import Members
 from quantcal_worker.storage.safetensors import StoredTensor
 
@@ -32,6 +33,8 @@ _QUANTIZABLE_DTYPES: Final = ("BF16", "F16", "F32", "F8_E4M3")
 @dataclass(frozen=True)
 class Selection:
     quantized: dict[str, Members]
+    schemes: dict[str, SchemeName]
+    """The scheme of each quantized module."""
     ignored: dict[str, Members]
     ignore_list: list[str]
     """Some loaders look for a fused module's own name, and others for its members'."""
@@ -39,6 +42,8 @@ class Selection:
     """Each `L.mlp.experts` whose tensors are copied, and not read as linear weights."""
     idle_rules: list[str]
     """The ignore rules that match nothing."""
+    idle_overrides: list[str]
+    """The rules of the overrides that no module follows."""
     unasked: list[str]
     """The ignored modules that neither an ignore rule nor `quantization.modules` left out."""
     unrecognized: list[str]
@@ -62,19 +67,29 @@ def select_modules(
     matched = {spellings[name] for found in by_rule.values() for name in found}
     kept = _kept_experts(family, others, matched)
 
-    scheme = PRESETS[quantization.scheme].scheme_for(quantization.format, "attention")
-    rangeless = uncalibrated if scheme.static_input else ()
     forced = FORMATS[quantization.format].ALSO_QUANTIZES
-    quantizable = [name for name in linears if family.is_quantizable(name) or name.endswith(forced)]
-    only_experts = quantization.modules == "routed-experts"
-    out_of_scope = {name for name in quantizable if only_experts and not experts_of(name)}
-    quantized = {
-        name: linears[name]
-        for name in quantizable
-        if name not in out_of_scope
-        and not _is_ignored(name, linears[name], matched)
-        and not name.startswith(rangeless)
+    wanted = {
+        name: members
+        for name, members in linears.items()
+        if family.is_quantizable(name) or name.endswith(forced)
     }
+    only_experts = quantization.modules == "routed-experts"
+    out_of_scope = {name for name in wanted if only_experts and not experts_of(name)}
+    overridden, idle_overrides = apply_overrides(
+        quantization,
+        {name: own for name, own in wanted.items() if matched.isdisjoint((name, *own))},
+        spellings,
+    )
+    out_of_scope -= overridden.keys()
+    schemes = {
+        name: overridden.get(name, quantization.scheme)
+        for name, members in wanted.items()
+        if name not in out_of_scope and not _is_ignored(name, members, matched)
+    }
+    for name in [name for name in schemes if name.startswith(uncalibrated)]:
+        if PRESETS[schemes[name]].scheme_for(quantization.format, "attention").static_input:
+            del schemes[name]
+    quantized = {name: linears[name] for name in schemes}
     if not any(map(layer_of, linears)):
         raise StageError(
             Cause.INVALID_MODEL,
@@ -95,12 +110,14 @@ def select_modules(
     listed = [n for fused, own in ignored.items() for n in (*own, *family.loader_names(fused))]
     return Selection(
         quantized,
+        schemes,
         ignored,
         ignore_list=list(
             dict.fromkeys(n for name in (*listed, *kept) for n in decoder_spellings(name))
         ),
         kept_experts=kept,
         idle_rules=[rule for rule, found in by_rule.items() if not found],
+        idle_overrides=idle_overrides,
         unasked=[
             member
             for name, members in ignored.items()

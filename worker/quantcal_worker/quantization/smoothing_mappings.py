@@ -21,7 +21,7 @@ _Linears = Mapping[str, FusedModule | None]
 class Unsmoothed:
     """Quantized modules whose input cannot be smoothed."""
 
-    modules: tuple[str, ...]
+    balance_layers: tuple[str, ...]
     reason: str
 
 

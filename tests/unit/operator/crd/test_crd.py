@@ -37,11 +37,14 @@ def test_every_validator_is_said_again_in_cel():
         )
         source = re.sub(r'"\n +"', "", source)  # A message may go on in the next line.
         messages = [rule.message for rule in MIRRORED.get(model, [])]
-        if model is spec.Quantization:  # Two checks there are a rule for each scheme.
+        if model is spec.Quantization:  # Three checks there are several rules each.
             for message_of in (schemes.format_message, schemes.group_size_message):
                 for scheme in schemes.PRESETS:
                     messages.remove(message_of(scheme))
                 messages.append(message_of.__name__)
+            for format_ in ("fp8", *schemes.FORMATS_WITH_SEVERAL_SCHEMES):
+                messages.remove(schemes.mixing_message(format_))
+            messages.append("mixing_message")
 
         assert source.count("raise ValueError") == len(messages), model
         assert [message for message in messages if message not in source] == []

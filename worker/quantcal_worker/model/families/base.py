@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Final, NamedTuple
 
-from quantcal_worker.model.names import experts_of, layer_of, tower_of
+from quantcal_worker.model.names import experts_of, layer_of, tower_of, whole_module
 from quantcal_worker.model.stacks import BLOCK_SCALE, TRANSFORMERS_STACKS, Stacks, split_stacks
 from quantcal_worker.storage.safetensors import StoredTensor
 
@@ -151,7 +151,7 @@ class Family:
 
     def loader_names(self, fused: str) -> tuple[str, ...]:
         """Returns what loaders look for in an ignore list. A layer's experts share one name."""
-        return (experts_of(fused) or fused,)
+        return (whole_module(fused),)
 
     def why_unloadable(self, module: str, weight_strategy: str, format_name: str) -> str | None:
         """Says why vLLM could not load this module from such a checkpoint, if it could not."""

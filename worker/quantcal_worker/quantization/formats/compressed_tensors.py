@@ -4,6 +4,7 @@ The library of that name takes seconds to import, so only the tests read our che
 """
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Final
@@ -12,7 +13,7 @@ import torch
 
 from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationScheme
 from quantcal_worker.model.families.base import Family
-from quantcal_worker.model.names import experts_of, tower_of
+from quantcal_worker.model.names import decoder_spellings, experts_of, tower_of
 from quantcal_worker.quantization.formats.base import (
     Document,
     Format,
@@ -56,11 +57,13 @@ class CompressedTensors(Format):
     HOLDS_MXFP4_EXPERTS = True
 
     def config(self, plan: QuantizationPlan) -> Document:
-        by_is_expert = {bool(experts_of(name)): m.scheme for name, m in plan.modules.items()}
-        usual = by_is_expert.get(False) or by_is_expert[True]
-        # A pattern wins over a class name.
-        targets = {by_is_expert.get(True, usual): _ROUTED_EXPERTS} | {usual: "Linear"}
-        groups = [_config_group(scheme, target) for scheme, target in targets.items()]
+        targets = _targets(plan)
+        compressors = {_compressor(scheme) for scheme in targets}
+        is_mixed = len(compressors) > 1
+        groups = [
+            _config_group(scheme, own) | ({"format": _compressor(scheme)} if is_mixed else {})
+            for scheme, own in targets.items()
+        ]
         if plan.has_mxfp4_experts:
             groups.insert(0, _MXFP4_EXPERTS)
         kv_cache = None
@@ -70,7 +73,7 @@ class CompressedTensors(Format):
         return {
             "quantization_config": {
                 "quant_method": "compressed-tensors",
-                "format": _compressor(usual),
+                "format": "mixed-precision" if is_mixed else compressors.pop(),
                 "quantization_status": "compressed",
                 "config_groups": {f"group_{n}": group for n, group in enumerate(groups)},
                 "ignore": list(dict.fromkeys(_ignore_entries(plan))),
@@ -177,12 +180,37 @@ def _ignore_entries(plan: QuantizationPlan) -> Iterator[str]:
             yield module
         elif not plan.has_mxfp4_experts:
             # vLLM asks about the first expert's projections, whatever the tensors are called.
-            yield rf"re:{re.escape(module)}\..*"
+            yield _everything_in(module)
 
 
-def _config_group(scheme: QuantizationScheme, target: str) -> Document:
+def _targets(plan: QuantizationPlan) -> dict[QuantizationScheme, list[str]]:
+    """The commonest scheme targets a class, over which the names of the others' modules win.
+
+    So a module that a loader knows by another name fails to load, and never passes for a plain one.
+    """
+    experts = {own: each.scheme for n, each in plan.modules.items() if (own := experts_of(n))}
+    others = [each for name, each in plan.modules.items() if not experts_of(name)]
+    [(usual, _)] = Counter([each.scheme for each in others] or experts.values()).most_common(1)
+    targets = defaultdict[QuantizationScheme, list[str]](list)
+    if len(set(experts.values())) == 1:
+        targets[experts.popitem()[1]].append(_ROUTED_EXPERTS)
+    else:
+        for name, scheme in experts.items():
+            targets[scheme] += map(_everything_in, decoder_spellings(name))
+            targets[scheme] += plan.aliases.get(name, ())
+    for module in others:
+        names = dict.fromkeys([*module.members, *plan.aliases.get(module.name, [module.name])])
+        targets[module.scheme] += (each for name in names for each in decoder_spellings(name))
+    return {**targets, usual: ["Linear"]}
+
+
+def _everything_in(module: str) -> str:
+    return rf"re:{re.escape(module)}\..*"
+
+
+def _config_group(scheme: QuantizationScheme, targets: list[str]) -> Document:
     inputs = scheme.input_activations and _arguments(scheme.input_activations)
-    return {"targets": [target], "weights": _arguments(scheme.weights), "input_activations": inputs}
+    return {"targets": targets, "weights": _arguments(scheme.weights), "input_activations": inputs}
 
 
 def _arguments(args: QuantizationArgs) -> Document:

@@ -8,7 +8,7 @@ import torch
 
 from quantcal_api.schemes import QuantDType, QuantizationScheme
 from quantcal_worker.model.families.base import Family
-from quantcal_worker.model.names import experts_of, tower_of
+from quantcal_worker.model.names import tower_of, whole_module
 from quantcal_worker.quantization.formats.base import (
     Document,
     Format,
@@ -47,7 +47,7 @@ class ModelOpt(Format):
                 "cannot hold per-head KV scales: use compressed-tensors, or per-tensor granularity"
             )
         modules = plan.modules.values()
-        names = {experts_of(n) or n: None for each in modules for n in (each.name, *each.members)}
+        names = {whole_module(n): None for each in modules for n in (each.name, *each.members)}
         for excluded in _exclusions(plan):
             if taken := next((name for name in names if excluded.strip("*") in name), None):
                 return (
@@ -79,7 +79,18 @@ class ModelOpt(Format):
 
 
 def _algorithm(plan: QuantizationPlan) -> Document:
-    (scheme,) = {group.scheme for group in plan.groups}  # The format has room for one.
+    if len({group.scheme for group in plan.groups}) == 1:
+        return _settings(plan.groups[0].scheme)
+    layers = {
+        name: _settings(module.scheme)
+        for module in plan.modules.values()
+        for whole in map(whole_module, module.members)
+        for name in (whole, *plan.aliases.get(whole, ()))
+    }
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+def _settings(scheme: QuantizationScheme) -> Document:
     if scheme.weights.dtype is QuantDType.FP8:
         return {"quant_algo": "FP8"}
     name = "NVFP4" if scheme.input_activations else "W4A16_NVFP4"
@@ -93,7 +104,7 @@ def _exclusions(plan: QuantizationPlan) -> list[str]:
         if tower := tower_of(module):
             # Each loader has names of its own for the modules in a tower.
             return f"*{tower.rpartition('.')[2]}*"
-        return experts_of(module) or module
+        return whole_module(module)
 
     # A draft has a head even if the files have none, and the loader would quantize it.
     heads = ["*.head"] if any(name.endswith(".eh_proj") for name in plan.ignored) else []
