@@ -41,7 +41,41 @@ TARGETS = {
 UNLIMITED = {"maxKl": 100, "maxPerplexityIncrease": 100}
 
 
-def run_job(folder, name, subject, **sections):
+class Runs:
+    """Calibrates once, and then writes and measures checkpoints from those statistics."""
+
+    def __init__(self, folder, subject):
+        self._folder, self._subject = folder, subject
+        calibration, self.held_out = subject.split_rows()
+        write_rows(folder / "rows.jsonl", calibration)
+        write_rows(folder / "held-out.jsonl", self.held_out)
+        self._dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
+        self.exact = log_probabilities(subject.source_model(), self.held_out)
+        self.served = None
+        """What the latest checkpoint predicts."""
+        run_job(folder, "all", subject, dataset=self._dataset, calibration={"collect": "all"})
+
+    def job(self, scheme, settings, **limits):
+        groups = {"groupSize": GROUP_SIZE} if scheme == "w4a16" else {}
+        rows = {"uri": "held-out.jsonl", "samples": len(self.held_out)}
+        return write_job(
+            self._folder,
+            "out",
+            self._subject,
+            dataset=self._dataset,
+            calibration={"from": "all/calibration"},
+            quantization={"scheme": scheme} | groups | settings,
+            verification={"dataset": rows} | UNLIMITED | limits,
+        )
+
+    def measure(self, scheme, settings, **limits):
+        """Returns the checkpoint's KL in transformers, and the job's report."""
+        output = run_here(self.job(scheme, settings, **limits))
+        self.served = log_probabilities(as_served(output / "model", self._subject), self.held_out)
+        return mean_kl(self.exact, self.served), report_in(output)
+
+
+def write_job(folder, name, subject, **sections):
     local = Path(subject.model).resolve()
     spec = {
         "model": {"uri": str(local) if local.is_dir() else f"hf://{subject.model}"},
@@ -49,7 +83,11 @@ def run_job(folder, name, subject, **sections):
         # The schemes share an output and keep its work, so the source is measured only once.
         "output": {"uri": name, "overwrite": True, "keepWork": True},
     }
-    run_here(write_spec(folder / "job.yaml", spec | sections))
+    return write_spec(folder / "job.yaml", spec | sections)
+
+
+def run_job(folder, name, subject, **sections):
+    run_here(write_job(folder, name, subject, **sections))
     return folder / name
 
 
@@ -89,30 +127,14 @@ def as_served(checkpoint, subject):
 
 def ours(folder, subject, schemes, refine):
     """Yields each scheme, its KL and a line about it."""
-    calibration, held_out = subject.split_rows()
-    write_rows(folder / "rows.jsonl", calibration)
-    write_rows(folder / "held-out.jsonl", held_out)
-    dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
-    gate = {"dataset": {"uri": "held-out.jsonl", "samples": len(held_out)}} | UNLIMITED
-    exact = log_probabilities(subject.source_model(), held_out)
-    run_job(folder, "all", subject, dataset=dataset, calibration={"collect": "all"})
+    runs = Runs(folder, subject)
     for scheme in schemes:
-        groups = {"groupSize": GROUP_SIZE} if scheme == "w4a16" else {}
-        output = run_job(
-            folder,
-            "out",
-            subject,
-            dataset=dataset,
-            calibration={"from": "all/calibration"},
-            quantization={"scheme": scheme, "refine": refine} | groups,
-            verification=gate,
-        )
-        served = log_probabilities(as_served(output / "model", subject), held_out)
-        report, kl = report_in(output), mean_kl(exact, served)
+        kl, report = runs.measure(scheme, {"refine": refine})
+        before, after = (perplexity(each, runs.held_out) for each in (runs.exact, runs.served))
         [seconds] = (each["seconds"] for each in report["stages"] if each["stage"] == "quantize")
         line = (
             f"quantcal {scheme}: {kl:.4f}, in {seconds:.0f} s, and perplexity "
-            f"{perplexity(exact, held_out):.2f} to {perplexity(served, held_out):.2f}. "
+            f"{before:.2f} to {after:.2f}. "
             f"verify found {report['kl']:.4f}, and {report['basePerplexity']:.2f} to "
             f"{report['perplexity']:.2f}"
         )

@@ -88,27 +88,32 @@ def with_llm_compressor(model, scheme, recipe, subject, rows):
     return model
 
 
-def with_auto_round(model, scheme, subject, rows, steps):
-    from auto_round import AutoRound
+def with_auto_round(model, scheme, subject, rows, steps, mixed_bits):
+    from auto_round import AutoRound, AutoScheme
 
+    settings, dataset = _AUTO_ROUND_SCHEMES[scheme], [torch.tensor([ids]) for ids in rows]
+    if mixed_bits:
+        options = [{"bits": bits, "group_size": GROUP_SIZE, "sym": True} for bits in (4, 8)]
+        fused = [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
+        settings = {"scheme": AutoScheme(mixed_bits, options, shared_layers=fused)}
     tuner = AutoRound(
         model,
         subject.tokenizer(),
-        dataset=[torch.tensor([ids]) for ids in rows],
+        dataset=dataset,
         nsamples=len(rows),
         seqlen=subject.tokens,
         iters=steps,
         enable_torch_compile=False,
         low_cpu_mem_usage=False,
-        **_AUTO_ROUND_SCHEMES[scheme],
+        **settings,
     )
     return tuner.quantize()[0].float().to(DEVICE)
 
 
-def quantize(model, scheme, recipe, subject, rows, steps):
+def quantize(model, scheme, recipe, subject, rows, options):
     """Only this needs the peers, so the rest can be tested without them."""
     if recipe == AUTO_ROUND:
-        return with_auto_round(model, scheme, subject, rows, steps)
+        return with_auto_round(model, scheme, subject, rows, options.steps, options.mixed_bits)
     return with_llm_compressor(model, scheme, recipe, subject, rows)
 
 
@@ -117,15 +122,16 @@ def main(arguments=None):
     Subject.add_arguments(parser)
     parser.add_argument("--schemes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--steps", type=int, default=200, help="auto-round's, for each layer")
+    parser.add_argument("--mixed-bits", type=float, help="runs only auto-round's mixed search")
     parser.add_argument("--results", type=Path, required=True, help="the JSON file to write")
     options = parser.parse_args(arguments)
     subject, found = Subject.of(options), []
     rows, held_out = subject.split_rows()
     exact = log_probabilities(subject.source_model(), held_out)
     for scheme in options.schemes:
-        for recipe in RECIPES[scheme]:
+        for recipe in [AUTO_ROUND] if options.mixed_bits else RECIPES[scheme]:
             model, start = subject.source_model(), time.perf_counter()
-            model = quantize(model, scheme, recipe, subject, rows, options.steps)
+            model = quantize(model, scheme, recipe, subject, rows, options)
             seconds = time.perf_counter() - start
             kl = mean_kl(exact, log_probabilities(model, held_out))
             found.append({"scheme": scheme, "recipe": recipe, "kl": kl, "seconds": seconds})

@@ -71,13 +71,17 @@ spec:
               rule: '!has(self.verification.tensorParallel) || self.verification.tensorParallel <= self.parallelism.gpusPerNode
                 || (self.verification.tensorParallel % self.parallelism.gpusPerNode == 0 && self.parallelism.placementStrategy
                 != ''STRICT_PACK'')'
+            - message: quantization.search needs a dataset, and verification
+              rule: '!has(self.quantization) || !has(self.quantization.search) || (has(self.dataset) && self.verification.enabled)'
             - message: dataset is required for static input or KV scales and for calibration artifacts, unless there is calibration.from
               rule: has(self.dataset) || has(self.calibration.from) || (has(self.quantization) && self.quantization.scheme
                 in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'] &&
                 (!has(self.quantization.kvCache) || !('static' in [self.quantization.kvCache.k, self.quantization.kvCache.v]))
-                && (!has(self.quantization.overrides) || self.quantization.overrides.all(each, each.scheme in ['fp8-dynamic',
-                'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'])) && self.calibration.collect
-                != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
+                && ((!has(self.quantization.overrides) || self.quantization.overrides.all(each, each.scheme in ['fp8-dynamic',
+                'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'])) && (!has(self.quantization.search)
+                || !has(self.quantization.search.candidates) || self.quantization.search.candidates.all(each, each == 'unquantized'
+                || each in ['fp8-dynamic', 'fp8-block', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16', 'nvfp4a16', 'mxfp4', 'mxfp8'])))
+                && self.calibration.collect != 'all' && !has(self.calibration.kvCache.search) && !has(self.output.calibrationUri))
             - message: calibration.from needs quantization
               rule: '!has(self.calibration.from) || has(self.quantization)'
             - message: 'calibration.from writes no artifacts: remove output.calibrationUri'
@@ -105,11 +109,15 @@ spec:
                 : !has(oldSelf.verification.dataset)) && (has(self.verification.maxKl) ? has(oldSelf.verification.maxKl) &&
                 self.verification.maxKl == oldSelf.verification.maxKl : !has(oldSelf.verification.maxKl)) && (has(self.verification.allowEmulation)
                 ? has(oldSelf.verification.allowEmulation) && self.verification.allowEmulation == oldSelf.verification.allowEmulation
-                : !has(oldSelf.verification.allowEmulation)) && (has(self.verification.serving) ? has(oldSelf.verification.serving)
-                && self.verification.serving == oldSelf.verification.serving : !has(oldSelf.verification.serving)) && (has(self.verification.args)
-                ? has(oldSelf.verification.args) && self.verification.args == oldSelf.verification.args : !has(oldSelf.verification.args))
-                && ((!has(self.verification.maxPerplexityIncrease) && has(oldSelf.verification.maxPerplexityIncrease) && oldSelf.verification.maxPerplexityIncrease
-                == 0.5) || (has(self.verification.maxPerplexityIncrease) ? has(oldSelf.verification.maxPerplexityIncrease)
+                : !has(oldSelf.verification.allowEmulation)) && (has(self.verification.tasks) ? has(oldSelf.verification.tasks)
+                && self.verification.tasks == oldSelf.verification.tasks : !has(oldSelf.verification.tasks)) && (has(self.verification.taskPath)
+                ? has(oldSelf.verification.taskPath) && self.verification.taskPath == oldSelf.verification.taskPath : !has(oldSelf.verification.taskPath))
+                && (has(self.verification.trustTaskCode) ? has(oldSelf.verification.trustTaskCode) && self.verification.trustTaskCode
+                == oldSelf.verification.trustTaskCode : !has(oldSelf.verification.trustTaskCode)) && (has(self.verification.serving)
+                ? has(oldSelf.verification.serving) && self.verification.serving == oldSelf.verification.serving : !has(oldSelf.verification.serving))
+                && (has(self.verification.args) ? has(oldSelf.verification.args) && self.verification.args == oldSelf.verification.args
+                : !has(oldSelf.verification.args)) && ((!has(self.verification.maxPerplexityIncrease) && has(oldSelf.verification.maxPerplexityIncrease)
+                && oldSelf.verification.maxPerplexityIncrease == 0.5) || (has(self.verification.maxPerplexityIncrease) ? has(oldSelf.verification.maxPerplexityIncrease)
                 && self.verification.maxPerplexityIncrease == oldSelf.verification.maxPerplexityIncrease : !has(oldSelf.verification.maxPerplexityIncrease)))'
             - message: 'output cannot be changed: create a job with another name, or delete this one first'
               rule: 'has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)'
@@ -445,48 +453,66 @@ spec:
                 - message: 'the scheme mxfp8 needs one of these formats: compressed-tensors'
                   rule: self.scheme != 'mxfp8' || self.format in ['compressed-tensors']
                 - message: several schemes need the format compressed-tensors or modelopt
-                  rule: self.format in ['compressed-tensors', 'modelopt'] || (!has(self.overrides) || self.overrides.all(each,
-                    each.scheme in [self.scheme]))
+                  rule: self.format in ['compressed-tensors', 'modelopt'] || ((!has(self.overrides) || self.overrides.all(each,
+                    each.scheme in [self.scheme])) && (!has(self.search) || !has(self.search.candidates) || self.search.candidates.all(each,
+                    each == 'unquantized' || each in [self.scheme])))
                 - message: 'the format compressed-tensors holds only these schemes: fp8-static, fp8-dynamic, fp8-block, int8-static,
                     int8-dynamic, w8a16, w4a8, w4a16, nvfp4, nvfp4a16, mxfp4, mxfp8'
-                  rule: self.format != 'compressed-tensors' || (!has(self.overrides) || self.overrides.all(each, each.scheme
+                  rule: self.format != 'compressed-tensors' || ((!has(self.overrides) || self.overrides.all(each, each.scheme
                     in ['fp8-static', 'fp8-dynamic', 'fp8-block', 'int8-static', 'int8-dynamic', 'w8a16', 'w4a8', 'w4a16',
-                    'nvfp4', 'nvfp4a16', 'mxfp4', 'mxfp8']))
+                    'nvfp4', 'nvfp4a16', 'mxfp4', 'mxfp8'])) && (!has(self.search) || !has(self.search.candidates) || self.search.candidates.all(each,
+                    each == 'unquantized' || each in ['fp8-static', 'fp8-dynamic', 'fp8-block', 'int8-static', 'int8-dynamic',
+                    'w8a16', 'w4a8', 'w4a16', 'nvfp4', 'nvfp4a16', 'mxfp4', 'mxfp8'])))
                 - message: 'the format modelopt holds only these schemes: fp8-static, nvfp4, nvfp4a16'
-                  rule: self.format != 'modelopt' || (!has(self.overrides) || self.overrides.all(each, each.scheme in ['fp8-static',
-                    'nvfp4', 'nvfp4a16']))
+                  rule: self.format != 'modelopt' || ((!has(self.overrides) || self.overrides.all(each, each.scheme in ['fp8-static',
+                    'nvfp4', 'nvfp4a16'])) && (!has(self.search) || !has(self.search.candidates) || self.search.candidates.all(each,
+                    each == 'unquantized' || each in ['fp8-static', 'nvfp4', 'nvfp4a16'])))
                 - message: 'this format holds no KV scales: remove kvCache'
                   rule: '!has(self.kvCache) || self.format in [''compressed-tensors'', ''fp8'', ''modelopt'', ''angelslim'']'
                 - message: a dynamic kvCache needs the angelslim format
                   rule: '!has(self.kvCache) || self.format == ''angelslim'' || !(''dynamic'' in [self.kvCache.k, self.kvCache.v])'
                 - message: 'the scheme fp8-static has no groups: remove groupSize'
-                  rule: self.scheme != 'fp8-static' || !has(self.groupSize)
+                  rule: self.scheme != 'fp8-static' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme fp8-dynamic has no groups: remove groupSize'
-                  rule: self.scheme != 'fp8-dynamic' || !has(self.groupSize)
+                  rule: self.scheme != 'fp8-dynamic' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme fp8-block has no groups: remove groupSize'
-                  rule: self.scheme != 'fp8-block' || !has(self.groupSize)
+                  rule: self.scheme != 'fp8-block' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme int8-static has no groups: remove groupSize'
-                  rule: self.scheme != 'int8-static' || !has(self.groupSize)
+                  rule: self.scheme != 'int8-static' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme int8-dynamic has no groups: remove groupSize'
-                  rule: self.scheme != 'int8-dynamic' || !has(self.groupSize)
+                  rule: self.scheme != 'int8-dynamic' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme int8-pdmix has no groups: remove groupSize'
-                  rule: self.scheme != 'int8-pdmix' || !has(self.groupSize)
+                  rule: self.scheme != 'int8-pdmix' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: the scheme w8a16 takes only a groupSize of 128 or 64 or 32, and only in compressed-tensors
-                  rule: self.scheme != 'w8a16' || !has(self.groupSize) || (self.groupSize in [128, 64, 32] && self.format
-                    in ['compressed-tensors'])
+                  rule: self.scheme != 'w8a16' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0))) || (self.groupSize in [128,
+                    64, 32] && self.format in ['compressed-tensors'])
                 - message: the scheme w4a8 takes only a groupSize of 128, and only in compressed-tensors
-                  rule: self.scheme != 'w4a8' || !has(self.groupSize) || (self.groupSize in [128] && self.format in ['compressed-tensors'])
+                  rule: self.scheme != 'w4a8' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0))) || (self.groupSize in [128]
+                    && self.format in ['compressed-tensors'])
                 - message: the scheme w4a16 takes only a groupSize of 128 or 64 or 32, and only in compressed-tensors
-                  rule: self.scheme != 'w4a16' || !has(self.groupSize) || (self.groupSize in [128, 64, 32] && self.format
-                    in ['compressed-tensors'])
+                  rule: self.scheme != 'w4a16' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0))) || (self.groupSize in [128,
+                    64, 32] && self.format in ['compressed-tensors'])
                 - message: 'the scheme nvfp4 always has groups of 16: remove groupSize'
-                  rule: self.scheme != 'nvfp4' || !has(self.groupSize)
+                  rule: self.scheme != 'nvfp4' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme nvfp4a16 always has groups of 16: remove groupSize'
-                  rule: self.scheme != 'nvfp4a16' || !has(self.groupSize)
+                  rule: self.scheme != 'nvfp4a16' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme mxfp4 always has groups of 32: remove groupSize'
-                  rule: self.scheme != 'mxfp4' || !has(self.groupSize)
+                  rule: self.scheme != 'mxfp4' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 - message: 'the scheme mxfp8 always has groups of 32: remove groupSize'
-                  rule: self.scheme != 'mxfp8' || !has(self.groupSize)
+                  rule: self.scheme != 'mxfp8' || !has(self.groupSize) || (self.format in ['compressed-tensors', 'modelopt']
+                    && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))
                 description: The checkpoint to write. Without this, the job ends with the calibration artifacts.
                 properties:
                   scheme:
@@ -612,6 +638,44 @@ spec:
                           type: string
                     maxItems: 1024
                     type: array
+                  search:
+                    type: object
+                    description: 'Measures how sensitive each module is, and gives larger schemes to those that need them.
+                      It
+
+                      leaves alone the modules in `ignore` and `overrides`.'
+                    properties:
+                      candidates:
+                        items:
+                          enum:
+                          - fp8-static
+                          - fp8-dynamic
+                          - fp8-block
+                          - int8-static
+                          - int8-dynamic
+                          - int8-pdmix
+                          - w8a16
+                          - w4a8
+                          - w4a16
+                          - nvfp4
+                          - nvfp4a16
+                          - mxfp4
+                          - mxfp8
+                          - unquantized
+                          type: string
+                        maxItems: 4
+                        minItems: 1
+                        type: array
+                        description: 'The larger schemes that a module may take. The default is the 8-bit scheme that suits
+                          a 4-bit
+
+                          one, and otherwise `unquantized`.'
+                      maxSize:
+                        pattern: ^[0-9]{1,9}(\.[0-9]{1,6})?[KMGT]i?$
+                        type: string
+                        description: 'Asks for the most accurate checkpoint whose tensors fit this size, such as 24Gi. Otherwise
+
+                          the search finds the smallest one within verification''s limits.'
                   smoothing:
                     description: Moves outliers from the inputs into the weights, in the schemes that gain by it.
                     type: boolean
@@ -642,6 +706,10 @@ spec:
                     default: 1
               verification:
                 type: object
+                x-kubernetes-validations:
+                - message: 'taskPath must be like s3://BUCKET/PATH or pvc://CLAIM/PATH: a local path would be inside a pod,
+                    and vanish with it'
+                  rule: '!has(self.taskPath) || (self.taskPath.matches(''^[a-z0-9]+://[^/.]'') && !self.taskPath.startsWith(''file:''))'
                 description: These settings say how the checkpoint is measured, and what it must pass.
                 default:
                   enabled: true
@@ -649,6 +717,7 @@ spec:
                     samples: 32
                     skipBadRows: false
                   allowEmulation: false
+                  trustTaskCode: false
                 properties:
                   enabled:
                     description: Publishes the checkpoint only after vLLM has served it and it has passed.
@@ -739,6 +808,42 @@ spec:
                     description: 'Publishes a checkpoint that vLLM has no kernel for on these GPUs, if it passes when emulated.
 
                       Otherwise such a checkpoint fails.'
+                    type: boolean
+                    default: false
+                  tasks:
+                    description: Scores the source and the checkpoint on these tasks.
+                    items:
+                      required:
+                      - name
+                      type: object
+                      properties:
+                        name:
+                          description: A task, group or tag of lm-eval, or one in `taskPath`.
+                          maxLength: 255
+                          minLength: 1
+                          type: string
+                        limit:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Uses only so many of the first questions, of each task in a group. The default is all.
+                        minRecovery:
+                          maximum: 1
+                          minimum: 0
+                          type: number
+                          description: 'The job fails if the checkpoint keeps less than this share of the source''s score.
+                            By default
+
+                            the scores are only reported.'
+                    maxItems: 64
+                    type: array
+                  taskPath:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: A folder with lm-eval tasks of your own, and their data.
+                  trustTaskCode:
+                    description: Allows code to run that comes with a task or its data, or that the model writes for it.
                     type: boolean
                     default: false
                   serving:
@@ -2062,6 +2167,204 @@ spec:
                               default: true
                         maxItems: 16
                         type: array
+                  search:
+                    type: object
+                    description: Settings for the pod that chooses each module's scheme. It has no GPU.
+                    properties:
+                      image:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The worker image. The default is the one that the operator was installed with.
+                      imagePullPolicy:
+                        enum: *id011
+                        type: string
+                        description: The policy for pulling the image.
+                      imagePullSecrets:
+                        description: Secrets for pulling the image.
+                        items:
+                          required: *id001
+                          type: object
+                          properties:
+                            name:
+                              description: The name of an object in the job's namespace.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                        maxItems: 16
+                        type: array
+                      serviceAccountName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The account for workload identity. Its Kubernetes API token is never mounted.
+                      securityContext:
+                        type: object
+                        description: The user and the groups that the pod runs as. By default none is set.
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: The user id. The default is the one that the platform assigns, or else the image's.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The primary group id. The default is the user's own group.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: 'The kubelet gives this group every file of a writable claim. Set it for a new volume
+                              that
+
+                              belongs to root, and not for one with other people''s files.'
+                          supplementalGroups:
+                            description: 'Further groups of the user, such as one that may write a shared claim. These change
+                              no file''s
+
+                              ownership.'
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 64
+                            type: array
+                      resources:
+                        type: object
+                        description: 'The pod''s CPU, memory and other resources. The GPUs that run the model come from
+
+                          tensorParallel.'
+                        properties:
+                          requests:
+                            description: The amounts that the scheduler reserves.
+                            type: object
+                            additionalProperties:
+                              anyOf: *id002
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            description: The amounts that the pod may not exceed.
+                            type: object
+                            additionalProperties:
+                              anyOf: *id003
+                              x-kubernetes-int-or-string: true
+                      nodeSelector:
+                        description: Labels that the node must have.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        description: Taints that the node may have.
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              description: The taint's key. By default any key matches.
+                            operator:
+                              description: Whether the taint's value must match.
+                              enum: *id004
+                              type: string
+                              default: Equal
+                            value:
+                              type: string
+                              description: The taint's value.
+                            effect:
+                              enum: *id005
+                              type: string
+                              description: The taint's effect. By default any effect matches.
+                            tolerationSeconds:
+                              type: integer
+                              description: How long the pod stays after a NoExecute taint appears.
+                        maxItems: 64
+                        type: array
+                      affinity:
+                        description: The pod's nodeAffinity, podAffinity and podAntiAffinity.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      priorityClassName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The pod's PriorityClass.
+                      runtimeClassName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The pod's RuntimeClass.
+                      schedulerName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The scheduler that places the pod.
+                      labels:
+                        description: Further labels for the pod.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        description: Further annotations for the pod.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      env:
+                        description: 'Further environment variables. They cannot replace HOME, the variables that join a pod
+                          to
+
+                          Ray, or those that turn telemetry off.'
+                        items:
+                          required: *id006
+                          type: object
+                          x-kubernetes-validations: *id007
+                          properties:
+                            name:
+                              description: The variable's name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            value:
+                              type: string
+                              description: The variable's value. It is taken literally, so $(NAME) is not expanded.
+                            valueFrom:
+                              required: *id008
+                              type: object
+                              description: The source of the variable's value, if `value` is not set.
+                              properties:
+                                secretKeyRef:
+                                  required: *id009
+                                  type: object
+                                  description: A key of a Secret.
+                                  properties:
+                                    name:
+                                      description: The name of an object in the job's namespace.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                                    key:
+                                      description: The key to read from the object.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                        maxItems: 128
+                        type: array
+                      claims:
+                        description: Claims to mount besides those that the job's URIs name.
+                        items:
+                          required: *id010
+                          type: object
+                          properties:
+                            name:
+                              description: A PersistentVolumeClaim, mounted at /mnt/claims/NAME.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            readOnly:
+                              description: Mounts the claim for reading only.
+                              type: boolean
+                              default: true
+                        maxItems: 16
+                        type: array
                   quantize:
                     type: object
                     description: 'Settings for the pods that write the checkpoint. If they refine it on a GPU, these go on
@@ -2515,6 +2818,7 @@ spec:
                 - Provisioning
                 - Calibrating
                 - Merging
+                - Searching
                 - Quantizing
                 - Verifying
                 - Suspended
@@ -2599,7 +2903,7 @@ spec:
                     format: date-time
                     type: string
               stages:
-                description: The stages that have started, in order.
+                description: The stages that have started, in order. Each round of a search has its own entries.
                 items:
                   required:
                   - name
@@ -2612,6 +2916,7 @@ spec:
                       - prepare
                       - calibrate
                       - merge
+                      - search
                       - quantize
                       - verify
                       type: string
@@ -2639,6 +2944,9 @@ spec:
                       type: string
                       description: When the stage finished. It is not run again, even if its Job is deleted.
                 type: array
+              searchRound:
+                type: integer
+                description: The number of the search's checkpoint that is being written or measured, from 1 to 3.
               attempt:
                 type: object
                 description: The running attempt, which belongs to the last entry of `stages`.
@@ -2714,7 +3022,15 @@ spec:
                     default: false
                   checkpointBytes:
                     type: integer
-                    description: The size of the checkpoint's tensors.
+                    description: The size of the checkpoint's tensors, or the most that a search could make it.
+                  searchTokens:
+                    description: The number of tokens that the search has yet to run through the source.
+                    type: integer
+                    default: 0
+                  searchRound:
+                    description: The round that an earlier run of the search has reached, if one has chosen schemes.
+                    type: integer
+                    default: 0
                   refinesOn:
                     enum:
                     - cpu

@@ -14,6 +14,8 @@ class ExitCode(IntEnum):
     """The stage failed on bad input, or on something else that a retry cannot mend."""
     REJECTED = 3
     """The checkpoint failed verification."""
+    NEXT_ROUND = 4
+    """The search has chosen other schemes, so `quantize` and `verify` must run again."""
 
 
 class Cause(StrEnum):
@@ -39,9 +41,14 @@ class Cause(StrEnum):
     WRONG_SCALE = "WrongScale"
     KL_TOO_HIGH = "KlTooHigh"
     PERPLEXITY_TOO_HIGH = "PerplexityTooHigh"
+    RECOVERY_TOO_LOW = "RecoveryTooLow"
+    DRAFT_COLLAPSED = "DraftCollapsed"
+    NEXT_ROUND = "NextRound"
 
     @property
     def exit_code(self) -> ExitCode:
+        if self is Cause.NEXT_ROUND:
+            return ExitCode.NEXT_ROUND
         if self in _FAULTS:
             return ExitCode.FAULT
         return ExitCode.REJECTED if self in _REJECTIONS else ExitCode.FINAL
@@ -50,7 +57,7 @@ class Cause(StrEnum):
 _FAULTS: Final = (Cause.STORAGE_FAULT, Cause.WORKER_FAULT, Cause.OUT_OF_MEMORY)
 _REJECTIONS: Final = (
     *(Cause.TENSOR_MISSING, Cause.NOT_SERVABLE, Cause.SCALE_NOT_LOADED, Cause.WRONG_SCALE),
-    *(Cause.KL_TOO_HIGH, Cause.PERPLEXITY_TOO_HIGH),
+    *(Cause.KL_TOO_HIGH, Cause.PERPLEXITY_TOO_HIGH, Cause.RECOVERY_TOO_LOW, Cause.DRAFT_COLLAPSED),
 )
 
 
@@ -75,7 +82,11 @@ class PlanSummary(ApiModel):
     calibrated: bool = False
     """Whether an earlier run stored the whole calibration, so that calibrating needs no GPU."""
     checkpoint_bytes: int | None = None
-    """The size of the checkpoint's tensors."""
+    """The size of the checkpoint's tensors, or the most that a search could make it."""
+    search_tokens: int = 0
+    """The number of tokens that the search has yet to run through the source."""
+    search_round: int = 0
+    """The round that an earlier run of the search has reached, if one has chosen schemes."""
     refines_on: Literal["cpu", "cuda"] | None = None
     """Where the checkpoint is refined, if any of that is left to do."""
     measured: bool = False

@@ -21,6 +21,7 @@ class Role(StrEnum):
     CALIBRATE = "calibrate"
     DRIVER = "driver"
     MERGE = "merge"
+    SEARCH = "search"
     QUANTIZE = "quantize"
     VERIFY = "verify"
 
@@ -149,6 +150,8 @@ class Pods(PodSettings):
     GPU."""
     merge: PodSettings = Field(default_factory=PodSettings)
     """Settings for the pod that writes the calibration artifacts."""
+    search: PodSettings = Field(default_factory=PodSettings)
+    """Settings for the pod that chooses each module's scheme. It has no GPU."""
     quantize: PodSettings = Field(default_factory=PodSettings)
     """Settings for the pods that write the checkpoint. If they refine it on a GPU, these go on top
     of those of `calibrate`, but for its resources."""

@@ -14,7 +14,7 @@ FormatName = Literal[
     "compressed-tensors", "fp8", "modelopt", "angelslim", "ascend", "sglang", "slimquant"
 ]
 FORMATS_WITH_KV_SCALES: Final = ("compressed-tensors", "fp8", "modelopt", "angelslim")
-FORMATS_WITH_SEVERAL_SCHEMES: Final = ("compressed-tensors", "modelopt")
+FORMATS_WITH_SEVERAL_SCHEMES: Final[tuple[FormatName, ...]] = ("compressed-tensors", "modelopt")
 
 ModuleKind = Literal["attention", "experts", "other"]
 """The part of a layer that a linear module is in. Shared experts count as other."""
@@ -95,6 +95,8 @@ class Preset:
         default_factory=dict
     )
     """The schemes that loaders need instead. None stands for any format, or any kind."""
+    larger: tuple[str, ...] = ()
+    """The default of `search.candidates` is the first of these that the format can mix in."""
 
     def scheme_for(self, format_: FormatName, kind: ModuleKind) -> QuantizationScheme:
         keys = ((format_, kind), (format_, None), (None, kind))
@@ -189,26 +191,44 @@ PRESETS: Final[dict[str, Preset]] = {
         },
     ),
     "w4a16": Preset(
-        _scheme(_INT4_GROUP, None), ("compressed-tensors",), _FOUR_BITS, group_sizes=(128, 64, 32)
+        _scheme(_INT4_GROUP, None),
+        ("compressed-tensors",),
+        _FOUR_BITS,
+        group_sizes=(128, 64, 32),
+        larger=("w8a16",),
     ),
     "nvfp4": Preset(
         _scheme(_NVFP4, _NVFP4.replace(dynamic="local")),
         ("compressed-tensors", "modelopt"),
         _FOUR_BITS,
+        larger=("fp8-dynamic", "fp8-static"),
     ),
-    "nvfp4a16": Preset(_scheme(_NVFP4, None), ("compressed-tensors", "modelopt"), _FOUR_BITS),
+    "nvfp4a16": Preset(
+        _scheme(_NVFP4, None),
+        ("compressed-tensors", "modelopt"),
+        _FOUR_BITS,
+        larger=("w8a16", "fp8-static"),
+    ),
     "mxfp4": Preset(
-        _scheme(_MXFP4, _MXFP4.replace(dynamic=True)), ("compressed-tensors",), _FOUR_BITS
+        _scheme(_MXFP4, _MXFP4.replace(dynamic=True)),
+        ("compressed-tensors",),
+        _FOUR_BITS,
+        larger=("mxfp8",),
     ),
     "mxfp8": Preset(
         _scheme(_MXFP8, _MXFP8.replace(dynamic=True)), ("compressed-tensors",), _EIGHT_BITS
     ),
 }
 
+UNQUANTIZED: Final = "unquantized"
+"""A module that takes this candidate of the search keeps the source's weights."""
+
 if TYPE_CHECKING:
     SchemeName = str
+    CandidateName = str
 else:
     SchemeName = Literal[tuple(PRESETS)]
+    CandidateName = Literal[(*PRESETS, UNQUANTIZED)]
 
 
 def format_message(scheme: SchemeName) -> str:
@@ -221,7 +241,7 @@ def schemes_in(format_: FormatName) -> list[SchemeName]:
 
 
 def mixing_message(format_: FormatName) -> str:
-    """Returns what they say of a scheme in `overrides` that a format cannot hold."""
+    """Returns what they say of a scheme in `overrides` or `search` that a format cannot hold."""
     if format_ not in FORMATS_WITH_SEVERAL_SCHEMES:
         return f"several schemes need the format {' or '.join(FORMATS_WITH_SEVERAL_SCHEMES)}"
     return f"the format {format_} holds only these schemes: {', '.join(schemes_in(format_))}"

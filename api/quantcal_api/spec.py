@@ -10,6 +10,8 @@ from quantcal_api.schemes import (
     FORMATS_WITH_KV_SCALES,
     FORMATS_WITH_SEVERAL_SCHEMES,
     PRESETS,
+    UNQUANTIZED,
+    CandidateName,
     FormatName,
     Limits,
     SchemeName,
@@ -209,6 +211,15 @@ class Override(ApiModel):
     """The scheme that they take."""
 
 
+class Search(ApiModel):
+    candidates: list[CandidateName] | None = Field(None, min_length=1, max_length=4)
+    """The larger schemes that a module may take. The default is the 8-bit scheme that suits a 4-bit
+    one, and otherwise `unquantized`."""
+    max_size: str | None = Field(None, pattern=r"^[0-9]{1,9}(\.[0-9]{1,6})?[KMGT]i?$")
+    """Asks for the most accurate checkpoint whose tensors fit this size, such as 24Gi. Otherwise
+    the search finds the smallest one within verification's limits."""
+
+
 class Quantization(ApiModel):
     scheme: SchemeName
     """The number types of weights and activations, and how they are scaled."""
@@ -227,6 +238,9 @@ class Quantization(ApiModel):
     overrides: list[Override] = Field(default_factory=list, max_length=1024)
     """Gives some modules another scheme. The first entry that matches a module wins, and `ignore`
     wins over all."""
+    search: Search | None = None
+    """Measures how sensitive each module is, and gives larger schemes to those that need them. It
+    leaves alone the modules in `ignore` and `overrides`."""
     smoothing: bool = True
     """Moves outliers from the inputs into the weights, in the schemes that gain by it."""
     clipping: bool = True
@@ -242,7 +256,17 @@ class Quantization(ApiModel):
     @property
     def schemes(self) -> list[SchemeName]:
         """Every scheme that a module may take. `scheme` is the first."""
-        return list(dict.fromkeys([self.scheme, *(each.scheme for each in self.overrides)]))
+        named = [self.scheme, *(each.scheme for each in self.overrides), *self.candidates]
+        return [name for name in dict.fromkeys(named) if name != UNQUANTIZED]
+
+    @property
+    def candidates(self) -> list[CandidateName]:
+        """What the search may give a module in place of `scheme`."""
+        if self.search is None:
+            return []
+        suitable = [name for name in PRESETS[self.scheme].larger if name in schemes_in(self.format)]
+        named = self.search.candidates or suitable[:1] or [UNQUANTIZED]
+        return [name for name in dict.fromkeys(named) if name != self.scheme]
 
     @model_validator(mode="after")
     def _format_holds_it(self) -> Self:
@@ -257,9 +281,9 @@ class Quantization(ApiModel):
         dynamic = self.kv_cache and "dynamic" in (self.kv_cache.k, self.kv_cache.v)
         if dynamic and self.format != "angelslim":
             raise ValueError("a dynamic kvCache needs the angelslim format")
-        if self.group_size and not (
-            self.group_size in preset.group_sizes and self.format in preset.grouped_formats
-        ):
+        fits = self.group_size in preset.group_sizes and self.format in preset.grouped_formats
+        may_mix = can_mix and bool(self.overrides or self.search)
+        if self.group_size and not (fits or may_mix):
             raise ValueError(group_size_message(self.scheme))
         return self
 
@@ -292,6 +316,16 @@ class Serving(ApiModel):
     """The number of tokens generated for each request."""
 
 
+class Task(ApiModel):
+    name: str = Field(min_length=1, max_length=255)
+    """A task, group or tag of lm-eval, or one in `taskPath`."""
+    limit: int | None = Field(None, ge=1, le=2**31 - 1)
+    """Uses only so many of the first questions, of each task in a group. The default is all."""
+    min_recovery: float | None = Field(None, ge=0, le=1)
+    """The job fails if the checkpoint keeps less than this share of the source's score. By default
+    the scores are only reported."""
+
+
 class Verification(ApiModel):
     enabled: bool = True
     """Publishes the checkpoint only after vLLM has served it and it has passed."""
@@ -309,6 +343,12 @@ class Verification(ApiModel):
     allow_emulation: bool = False
     """Publishes a checkpoint that vLLM has no kernel for on these GPUs, if it passes when emulated.
     Otherwise such a checkpoint fails."""
+    tasks: list[Task] = Field(default_factory=list, max_length=64)
+    """Scores the source and the checkpoint on these tasks."""
+    task_path: Uri | None = None
+    """A folder with lm-eval tasks of your own, and their data."""
+    trust_task_code: bool = False
+    """Allows code to run that comes with a task or its data, or that the model writes for it."""
     serving: Serving | None = None
     """Also measures the throughput and latency of the source model and the checkpoint."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -383,6 +423,10 @@ class Spec(ApiModel):
         return self.dataset is not None and not self.calibration.from_
 
     @property
+    def searches(self) -> bool:
+        return self.quantization is not None and self.quantization.search is not None
+
+    @property
     def verifies(self) -> bool:
         return self.quantization is not None and self.verification.enabled
 
@@ -428,6 +472,12 @@ class Spec(ApiModel):
                 "a verification.tensorParallel above gpusPerNode must be a multiple of it, and "
                 "rules out STRICT_PACK"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _search_can_measure(self) -> Self:
+        if self.searches and not (self.dataset and self.verification.enabled):
+            raise ValueError("quantization.search needs a dataset, and verification")
         return self
 
     @model_validator(mode="after")

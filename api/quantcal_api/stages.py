@@ -20,6 +20,7 @@ class Stage(StrEnum):
     PREPARE = "prepare"
     CALIBRATE = "calibrate"
     MERGE = "merge"
+    SEARCH = "search"
     QUANTIZE = "quantize"
     VERIFY = "verify"
 
@@ -30,6 +31,7 @@ class Phase(StrEnum):
     PROVISIONING = "Provisioning"
     CALIBRATING = "Calibrating"
     MERGING = "Merging"
+    SEARCHING = "Searching"
     QUANTIZING = "Quantizing"
     VERIFYING = "Verifying"
     SUSPENDED = "Suspended"
@@ -89,6 +91,17 @@ def _quantize_topology(spec: Spec, plan: PlanSummary | None) -> Topology:
 def _verify_topology(spec: Spec, plan: PlanSummary | None) -> Topology:
     if plan and plan.measured:
         return Topology(Role.DRIVER)  # Judging stored measurements needs no GPU.
+    return _one_replica(spec)
+
+
+def _search_topology(spec: Spec, plan: PlanSummary | None) -> Topology:
+    """Calibration's replicas measure the sensitivities, if the job has any."""
+    if spec.calibrates or (plan and not plan.search_tokens):
+        return Topology(Role.SEARCH)
+    return _one_replica(spec)
+
+
+def _one_replica(spec: Spec) -> Topology:
     if spec.verification_parallelism.hosts_per_replica > 1:
         return Topology(Role.DRIVER, workers=Role.VERIFY)
     return Topology(Role.VERIFY)
@@ -115,6 +128,14 @@ STAGES: Final[Mapping[Stage, StageDefinition]] = {
         requests={"cpu": "1", "memory": "4Gi"},
         topology=lambda spec, plan: Topology(Role.MERGE),
         is_needed=lambda spec: spec.calibrates,
+    ),
+    Stage.SEARCH: StageDefinition(
+        phase=Phase.SEARCHING,
+        requests={"cpu": "1", "memory": "4Gi"},
+        topology=_search_topology,
+        is_needed=lambda spec: spec.searches,
+        is_stored=lambda plan: plan.search_round > 0,
+        cluster_suffix="sray",
     ),
     Stage.QUANTIZE: StageDefinition(
         phase=Phase.QUANTIZING,

@@ -128,7 +128,9 @@ class Status(ApiModel):
     progress: JobProgress | None = None
     """The progress of calibration."""
     stages: list[StageStatus] = Field(default_factory=list)
-    """The stages that have started, in order."""
+    """The stages that have started, in order. Each round of a search has its own entries."""
+    search_round: int | None = None
+    """The number of the search's checkpoint that is being written or measured, from 1 to 3."""
     attempt: Attempt | None = None
     """The running attempt, which belongs to the last entry of `stages`."""
     retry: Retry | None = None
@@ -152,7 +154,12 @@ class Status(ApiModel):
 
     @property
     def completed_stages(self) -> list[Stage]:
-        return [stage.name for stage in self.stages if stage.completion_time]
+        """A stage that starts again undoes its earlier entry, and those that followed that."""
+        standing: list[StageStatus] = []
+        for stage in self.stages:
+            names = [each.name for each in standing]
+            standing[names.index(stage.name) if stage.name in names else len(names) :] = [stage]
+        return [stage.name for stage in standing if stage.completion_time]
 
     @property
     def ready(self) -> Condition | None:

@@ -32,7 +32,8 @@ namespaces: []
 # such as "registry.example.com/ml/*". worker.image is always allowed. Empty means any image.
 allowedImages: []
 
-# Let a job set model.trustRemoteCode, which runs the model's own Python with the job's credentials.
+# Let a job set model.trustRemoteCode or verification.trustTaskCode, which run the model's or a
+# task's own Python with the job's credentials.
 allowRemoteCode: false
 
 # Let a job set pods.rdma, which runs its Ray workers as root with IPC_LOCK.

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-import yaml
 from playwright.sync_api import Page
 
 from quantcal_api.spec import KvSearch
@@ -27,7 +26,7 @@ def failed(folder):
 
 def hy3(folder):
     figures = read_figures(calibrations.write_hy3(folder), KvSearch())
-    return reports.with_serving_and_draft(reports.passed(figures))
+    return reports.with_search_and_tasks(reports.with_serving_and_draft(reports.passed(figures)))
 
 
 def markup(folder):
@@ -84,7 +83,7 @@ def test_nothing_overflows_the_window_or_its_card(visit, report, width):
     page = visit(report).page
     page.set_viewport_size({"width": width, "height": 800})
 
-    overflowing = page.locator("html, section, .card, pre").evaluate_all(
+    overflowing = page.locator("html, section, .card:not(.scrolls), pre").evaluate_all(
         "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText.slice(0, 40))"
     )
     assert overflowing == []
@@ -95,7 +94,7 @@ def test_markup_in_names_stays_text(visit):
 
     assert page.title() == f"Failed: {MARKUP}"
     assert page.text_content("h1") == page.text_content("#serve") == MARKUP
-    assert yaml.safe_load(page.text_content("#ignore")) == {"quantization": {"ignore": [MARKUP]}}
+    assert page.text_content("#tasks tbody b") == page.text_content("#schemes code") == MARKUP
     assert page.get_by_label(f"Largest magnitude by layer: {MARKUP}").count() == 1
     assert page.text_content("#losses rect title") == f"{MARKUP}: 100%"
     assert f"{MARKUP}.0.self_attn.attn.k_cache" in page.locator("#kv title").all_text_contents()
@@ -106,6 +105,20 @@ def test_at_hy3_size_every_expert_has_a_cell_with_a_tooltip(visit):
 
     assert tips.count() == (79 + 1) * 192
     assert tips.last.text_content().startswith("MTP layer 80, expert 191: ")
+
+
+def test_the_map_has_a_cell_for_each_module_and_the_chart_a_mark_for_each_round(visit):
+    page = visit(hy3).page
+
+    assert page.locator("#schemes rect").count() == 80 * 4
+    assert page.locator("#search circle > title").all_text_contents() == [
+        "Round 1: 163.0 GiB, KL 0.0620",
+        "Round 2: 167.0 GiB, KL 0.0450",
+    ]
+    earlier, chosen = (each.bounding_box() for each in page.locator("#search circle").all())
+    limit = page.locator("#search .limit").bounding_box()
+    assert earlier["x"] < chosen["x"]
+    assert earlier["y"] < limit["y"] < chosen["y"] + chosen["height"] / 2
 
 
 def test_at_hy3_size_the_page_stays_small_when_every_expert_is_starved(tmp_path):

@@ -64,6 +64,16 @@ def refusal(cluster, name, spec):
             "several schemes need the format",
         ),
         ({"quantization": FP8 | {"format": "modelopt"} | OVERRIDE}, "holds only these schemes"),
+        (
+            {"quantization": FP8 | {"format": "modelopt", "search": {"candidates": ["w8a16"]}}},
+            "holds only these schemes",
+        ),
+        ({"quantization": FP8 | {"search": {"maxSize": "24 GB"}}}, "should match"),
+        (
+            {"quantization": FP8 | {"search": {}}, "verification": {"enabled": False}},
+            "search needs a dataset, and verification",
+        ),
+        ({"verification": {"taskPath": "tasks"}}, "a local path"),
         ({"verification": {"tensorParallel": 12}}, "verification.tensorParallel above gpusPerNode"),
         (
             {

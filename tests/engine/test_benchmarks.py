@@ -9,9 +9,9 @@ import pytest
 import benchmarks
 from benchmarks import accuracy, calibration, dataset, dispatch, gate, merger, quantizer
 from benchmarks.divergence import HELD_OUT, Subject
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.checkout import ROOT
 from tests.support.models import write_tiny_model
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 SHARED = {"divergence", "workloads", "angelslim_peer", "peers"}
 """These modules have no command. The benchmarks that import them run them."""

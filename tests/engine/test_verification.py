@@ -102,7 +102,7 @@ def test_a_weight_scale_ten_times_too_large_fails_the_gate_and_is_pointed_at(ver
     report, error = verified("qwen3", FP8, edit)
     assert (error.cause, error.cause.exit_code) == ("KlTooHigh", 3)
     assert f"{report['kl']:.4g}, above verification.maxKl of 0.03" in error.message
-    assert report["advice"]["ignore"] == ["model.layers.1.mlp"]
+    assert max(report["losses"], key=lambda block: block["share"])["name"] == "model.layers.1.mlp"
     assert list((folder / "out/model").glob("*.safetensors"))
 
 

@@ -34,6 +34,10 @@ def test_a_mixed_checkpoint_is_served_and_published(runs, form, scheme, other):
         assert 0 < report["draft"]["kl"] < 0.6
     if form == "modelopt" or runs.family in ("gpt_oss_mxfp4", "gemma4_moe", "qwen3_vl_moe"):
         return  # transformers has no loader for these.
+    if any("transformers cannot load" in note for note in report["notes"]):
+        with pytest.raises(RuntimeError):
+            reference.load(output / "model")
+        return
     model, found = reference.load(output / "model", output_loading_info=True)
     assert not found["missing_keys"]
     ids = torch.tensor(text_rows([64], seed=2))

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import fetching, floor, llm_compressor_job, refinement, stride, whole_job
+from benchmarks import fetching, floor, llm_compressor_job, refinement, search, stride, whole_job
 from benchmarks.workloads import TINY_LLAMA, write_llama
 from tests.engine.test_benchmarks import figures, printed_by, subject  # noqa: F401 - Fixtures.
 from tests.support.rows import write_token_rows
@@ -37,6 +37,15 @@ def test_the_stride_benchmark_skips_tokens_only_by_default(printed_by, subject, 
     printed = printed_by(stride, *subject.arguments, "--schemes int8-dynamic")
     (default,), (every,) = figures(r"int8-dynamic: KL #", printed)
     assert 0 < every != default
+
+
+def test_the_search_benchmark_compares_mixes_of_one_size(printed_by, subject):  # noqa: F811
+    printed = printed_by(search, *subject.arguments, "--no-peer --bits 6 --max-kl 0.01")
+    searched, by_ends, for_limit = figures(r": # at # bits a weight", printed)
+    assert 4.25 < searched[1] <= 6
+    assert 4.25 < by_ends[1] <= 6
+    assert searched[0] <= by_ends[0]
+    assert for_limit[0] < 0.0102
 
 
 def test_the_refinement_benchmark_measures_two_depths_and_two_counts_of_experts(printed_by):  # noqa: F811

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from quantcal_worker.engine import arguments, environment
+from quantcal_worker.plan.types import Baseline
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Kind, merge
 from tests.support.expert_kinds import KINDS, expert_inputs, write_model
@@ -25,7 +26,7 @@ def observed_in_vllm(folder, ranks=1):
     parallelism = {"tensorParallel": ranks, "expertParallel": True}
     spec = load_spec(write_job(folder / "job", folder, "rows.jsonl", parallelism=parallelism))
     config = arguments.EngineConfig(spec, folder, "cpu", "float32", ranks, False, False, {})
-    llm = LLM(**arguments.to_predict(config, 64))
+    llm = LLM(**arguments.to_predict(config, Baseline.model_construct(lengths=[64])))
     try:
         llm.collective_rpc("attach_hooks", args=(False, True))
         llm.collective_rpc("begin_unit", args=(False, True, 0, 1))

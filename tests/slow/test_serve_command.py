@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from quantcal_api.locations import NO_TELEMETRY
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.injected import LOOSE, Engines
 from tests.support.isolation import isolated
 from tests.support.jobs import ENGINE_SET, LENGTHS, report_in, run_here, write_job
 from tests.support.models import write_tiny_model
 from tests.support.rows import write_token_rows
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 SCRIPT = """
 {command} --host 127.0.0.1 >server.log 2>&1 &

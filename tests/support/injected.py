@@ -74,6 +74,12 @@ class _Engine:
         errors = {f"model.layers.{name}": torch.tensor(error) for name, error in ERRORS.items()}
         return safetensors.torch.save(errors)
 
+    def answer(self, requests):
+        """A model prefers the choice that ends in "a". The checkpoint errs where there is a "!"."""
+        errs = self._run.subject == "checkpoint"
+        texts = [bytes(token for token in each.tokens if token < 256) for each in requests]
+        return [(-1.0 if t.endswith(b"a") != (errs and b"!" in t) else -2.0, False) for t in texts]
+
     def time(self, prompts, tokens):
         """The source takes two seconds for a batch, and the checkpoint one."""
         seconds = {"source": 2, "checkpoint": 1}[self._run.subject]

@@ -88,8 +88,8 @@ def contents(folder):
 
 
 def without_lock(folder):
-    """Returns the `contents` of a folder but for its lock, which names the job."""
-    return {name: data for name, data in contents(folder).items() if not name.startswith(".")}
+    """Returns the `contents` of a folder but for its lock and its card, which name the job."""
+    return {n: data for n, data in contents(folder).items() if n[0] != "." and n != "README.md"}
 
 
 def run_on_ray(path, *nodes):

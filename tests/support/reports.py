@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantcal_api.outcome import Accuracy, Cause, Failure
+from quantcal_api.spec import Search
 from quantcal_worker.metrics.speed import Latency, ServingFigures, Speed
 from quantcal_worker.report.calibration import CalibrationFigures
 from quantcal_worker.report.contents import (
@@ -12,7 +13,10 @@ from quantcal_worker.report.contents import (
     Report,
     StageUsage,
 )
+from quantcal_worker.report.search import SearchFigures, SizeAndKl
+from quantcal_worker.tasks.scores import Score
 from quantcal_worker.verification.evaluations.block_errors import BlockError
+from quantcal_worker.verification.evaluations.held_out import DraftAcceptance
 
 MARKUP = """</title></pre></svg><img src=x onerror="alert(1)">'&amp;<script>"""
 
@@ -95,7 +99,7 @@ def failed(calibration=None, **fields):
         ],
         notes=["The dataset had no rows that calibration did not use."],
         checkpoint=report.checkpoint.replace(published=False),
-        advice=report.advice.replace(ignore=["lm_head", r"re:.*\.3\.mlp\..*"], ignored_share=0.4),
+        advice=report.advice.replace(search=Search(candidates=["unquantized"])),
     ).replace(**fields)
 
 
@@ -117,6 +121,33 @@ def with_serving_and_draft(report):
     return report.replace(
         serving=ServingFigures(**lengths, source=speed(1), checkpoint=speed(1.5)),
         draft=Accuracy(kl=0.02, perplexity=14.2, base_perplexity=14.0, top1_agreement=0.93),
+        draft_acceptance=DraftAcceptance(source=0.81, checkpoint=0.79),
+    )
+
+
+def score(name, metric="acc,none", **fields):
+    figures = {"source": 0.8, "checkpoint": 0.76, "stderr": 0.013, "recovery": 0.95}
+    return Score(name=name, metric=metric, questions=1319, **figures | fields)
+
+
+def with_search_and_tasks(report, layers=80):
+    modules = ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.experts", "mlp.shared_mlp.down_proj")
+    chance = np.random.default_rng(0)
+    schemes = {
+        f"model.layers.{layer}.{module}": str(chance.choice(["nvfp4", "nvfp4", "fp8-dynamic"]))
+        for layer in range(layers)
+        for module in modules
+    }
+    frontier = [SizeAndKl(bytes=(160 + 7 * n) * 2**30, kl=0.09 / (1 + n)) for n in range(20)]
+    return report.replace(
+        checkpoint=report.checkpoint.replace(schemes=schemes, bits_per_weight=5.07),
+        search=SearchFigures(
+            rounds=[SizeAndKl(bytes=163 * 2**30, kl=0.062), frontier[1]], frontier=frontier
+        ),
+        tasks=[
+            score("gsm8k", "exact_match,strict-match", is_gated=True, min_recovery=0.98),
+            score("wikitext", "word_perplexity,none", stderr=None, recovery=None),
+        ],
     )
 
 
@@ -129,10 +160,15 @@ def with_markup(report):
         notes=[MARKUP],
         failures=[Failure(cause=Cause.NOT_SERVABLE, message=MARKUP)],
         checkpoint=report.checkpoint.replace(
-            uri=MARKUP, scheme=MARKUP, format=MARKUP, tensor_parallel={2: MARKUP}
+            uri=MARKUP,
+            schemes={MARKUP: MARKUP},
+            scheme=MARKUP,
+            format=MARKUP,
+            tensor_parallel={2: MARKUP},
         ),
         method=report.method.replace(device=MARKUP, emulated=MARKUP),
         losses=[BlockError(name=MARKUP, share=1)],
-        advice=Advice(ignore=[MARKUP], serve=MARKUP),
+        advice=Advice(serve=MARKUP),
+        tasks=[score(MARKUP, MARKUP)],
         calibration=report.calibration.replace(uri=MARKUP),
     )

@@ -28,6 +28,10 @@ _NO_STATIC_KV_SCALES = (
 
 def _group_size_rule(scheme: schemes.SchemeName) -> Rule:
     preset, rule = schemes.PRESETS[scheme], f"self.scheme != '{scheme}' || !has(self.groupSize)"
+    rule += (
+        f" || (self.format in {list(schemes.FORMATS_WITH_SEVERAL_SCHEMES)}"
+        " && (has(self.search) || (has(self.overrides) && self.overrides.size() > 0)))"
+    )
     if preset.group_sizes:
         sizes, formats = list(preset.group_sizes), preset.grouped_formats
         rule += f" || (self.groupSize in {sizes} && self.format in {formats})"
@@ -43,8 +47,12 @@ def _mixing_rule(format_: schemes.FormatName) -> Rule:
 
 def _other_schemes_are_in(names: object, quantization: str = "self") -> str:
     """`names` is a list, or the text of one in CEL."""
-    overrides = f"{quantization}.overrides"
-    return f"(!has({overrides}) || {overrides}.all(each, each.scheme in {names}))"
+    overrides, search = f"{quantization}.overrides", f"{quantization}.search"
+    return (
+        f"((!has({overrides}) || {overrides}.all(each, each.scheme in {names}))"
+        f" && (!has({search}) || !has({search}.candidates)"
+        f" || {search}.candidates.all(each, each == '{schemes.UNQUANTIZED}' || each in {names})))"
+    )
 
 
 MIRRORED: dict[type[ApiModel], list[Rule]] = {
@@ -120,6 +128,11 @@ MIRRORED: dict[type[ApiModel], list[Rule]] = {
             " && self.parallelism.placementStrategy != 'STRICT_PACK')",
             "a verification.tensorParallel above gpusPerNode must be a multiple of it, and "
             "rules out STRICT_PACK",
+        ),
+        Rule(
+            "!has(self.quantization) || !has(self.quantization.search)"
+            " || (has(self.dataset) && self.verification.enabled)",
+            "quantization.search needs a dataset, and verification",
         ),
         Rule(
             "has(self.dataset) || has(self.calibration.from) || (has(self.quantization)"
@@ -203,6 +216,7 @@ _CLUSTER_ONLY: dict[type[ApiModel], list[Rule]] = {
     spec.Dataset: [_not_local("uri")],
     spec.Calibration: [_not_local("from")],
     spec.HeldOut: [_not_local("uri")],
+    spec.Verification: [_not_local("taskPath")],
     spec.Output: [_not_local("uri"), _not_local("calibrationUri"), _not_local("modelUri")],
     spec.Spec: [_immutable(field) for field in _fields_of(spec.Spec, without=EDITABLE)],
 }

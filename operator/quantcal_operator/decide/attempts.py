@@ -35,9 +35,23 @@ def running_attempt(status: Status) -> str | None:
 
 def begin_attempt(status: Status, stage: Stage, now: datetime) -> Status:
     if not status.stages or status.stages[-1].name is not stage:
-        status = status.replace(stages=[*status.stages, StageStatus(name=stage, start_time=now)])
+        status = _with_entry(status, stage, now)
     status = update_stage(status, attempts=status.stages[-1].attempts + 1)
     return status.replace(attempt=Attempt(samples_before=_samples_done(status)), retry=None)
+
+
+def begin_round(status: Status, stopped: Stopped, now: datetime) -> Status:
+    """Sends the job back to the quantize stage, since its search has chosen other schemes."""
+    status = end_attempt(status, Stopped(stopped.diagnosis, RetryClass.INTERRUPTION), now)
+    status = _with_entry(update_stage(status, completion_time=now), Stage.QUANTIZE, now)
+    return status.replace(search_round=(status.search_round or 1) + 1)
+
+
+def _with_entry(status: Status, stage: Stage, now: datetime) -> Status:
+    """The attempts count on through a search's rounds, because resources are named after them."""
+    earlier = max((each.attempts for each in status.stages if each.name is stage), default=0)
+    entry = StageStatus(name=stage, start_time=now, attempts=earlier)
+    return status.replace(stages=[*status.stages, entry])
 
 
 def classify(status: Status, stopped: Stopped, *, progressed: bool) -> tuple[Status, Stopped]:
@@ -80,6 +94,8 @@ def record_finished(observed: Observed, status: Status, spec: Spec) -> Status:
     while (stage := next_stage(status, spec)) and STAGES[stage].is_stored(plan):
         stored = StageStatus(name=stage, start_time=observed.now, completion_time=observed.now)
         status = status.replace(stages=[*status.stages, stored])
+    if Stage.SEARCH in status.completed_stages:
+        status = status.replace(search_round=status.search_round or plan.search_round or 1)
     return record_outputs(status, spec)
 
 

@@ -21,6 +21,8 @@ class Installation:
         """Returns a message that names what the spec asks for and may not have, if anything."""
         if spec.model.trust_remote_code and not self.allow_remote_code:
             return "model.trustRemoteCode is not allowed here: see the chart's allowRemoteCode"
+        if spec.verification.trust_task_code and not self.allow_remote_code:
+            return "verification.trustTaskCode is not allowed here: see the chart's allowRemoteCode"
         if spec.pods.rdma and not self.allow_rdma:
             return "pods.rdma is not allowed here: see the chart's allowRdma"
         for role in Role if self.allowed_images else ():

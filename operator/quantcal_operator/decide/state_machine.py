@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from quantcal_api.outcome import Accuracy
+from quantcal_api.outcome import Accuracy, Cause
 from quantcal_api.pod_resources import ENGINE_ROLES, as_planned
 from quantcal_api.spec import Spec
 from quantcal_api.stages import Phase, Stage, Topology
@@ -63,7 +63,10 @@ def _run_stage(
         observed = observed.of_attempt(attempt)
         context = replace(context, attempt=status.stages[-1].attempts)
         state = _attempt_state(observed, context, installation)
-    if isinstance(state, Stopped):
+    if isinstance(state, Stopped) and state.diagnosis.reason == Cause.NEXT_ROUND:
+        status = attempts.begin_round(status, state, now)
+        context = replace(context, stage=Stage.QUANTIZE)
+    elif isinstance(state, Stopped):
         status, state = attempts.classify(status, state, progressed=observed.progressed)
         status = attempts.end_attempt(status, state, now)
         ran_with = observed.settings_hash or context.settings_hash

@@ -58,7 +58,7 @@ class Exit:
 
     @property
     def is_final(self) -> bool:
-        return self.code in (ExitCode.FINAL, ExitCode.REJECTED)
+        return self.code in (ExitCode.FINAL, ExitCode.REJECTED, ExitCode.NEXT_ROUND)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,10 @@ def _named_claims(spec: Spec, role: Role) -> list[Claim]:
     inputs = [spec.model.uri, spec.calibration.from_ or dataset]
     if role is Role.PREPARE and spec.verifies:
         inputs.append(spec.verification.dataset.uri or dataset)
+    if role is Role.PREPARE:
+        inputs.append(dataset)  # Refinement and the search read it beside reused statistics.
+    if role in (Role.PREPARE, Role.VERIFY):
+        inputs.append(spec.verification.task_path)
     outputs = [spec.output.uri, spec.output.calibration_uri, spec.output.model_uri]
     claims = [
         # The name is not validated, so a misspelt one shows as the scheduler's "not found".

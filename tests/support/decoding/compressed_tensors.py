@@ -42,7 +42,7 @@ def read(checkpoint, quantization):
         ]
         assert groups, f"{module} is neither a target nor ignored"
         # A target that names the module wins over its class.
-        group = min(groups, key=lambda group: "Linear" in group.targets)
+        group = max(groups, key=lambda each: any(match_name(name, t) for t in each.targets))
         form = group.format or config.format
         read_module = _microscaled_module if form in MICROSCALED else _compressed_module
         read_module(checkpoint, module, group, form)

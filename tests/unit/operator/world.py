@@ -25,14 +25,16 @@ PLAN = {
     "modelBytes": 2**30,
     "calibrated": False,
     "checkpointBytes": 2**29,
+    "searchTokens": 0,
+    "searchRound": 0,
     "measured": False,
     "replaces": False,
 }
 FP8 = {"scheme": "fp8-static"}
 ACCURACY = {"kl": 0.02, "perplexity": 10.1, "basePerplexity": 10.0, "top1Agreement": 0.97}
 OUTCOMES = {"prepare": {"plan": PLAN}, "verify": {"accuracy": ACCURACY}}
-CLUSTERS = ("ray", "vray")
-"""The short names of calibration's RayCluster and of verification's."""
+CLUSTERS = ("ray", "sray", "vray")
+"""The short names of the RayClusters of calibration, the search and verification."""
 
 
 def condition(kind, status="True", message=""):
@@ -227,7 +229,8 @@ class World:
     def advance_to(self, target):
         """Finishes each resource until `target` has just been created, or to the end."""
         self.reconcile()
-        for resource in ("prepare", "ray", "calibrate", "merge", "quantize", "vray", "verify"):
+        early = ("prepare", "ray", "calibrate", "merge", "sray", "search")
+        for resource in (*early, "quantize", "vray", "verify"):
             if resource == target:
                 break
             if resource in self.resources:

@@ -6,7 +6,7 @@ receipts into the lock, where verification finds them. Writing config.json publi
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Final, Self
@@ -16,11 +16,11 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.common.digests import digest, digest_of_bytes
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.lookahead import made_ahead, map_ahead
-from quantcal_worker.model.config import CONFIG
+from quantcal_worker.model.config import CARD, CONFIG
 from quantcal_worker.model.source import INDEX
 from quantcal_worker.plan.types import RunId
 from quantcal_worker.quantization.formats.base import Document
-from quantcal_worker.quantization.layout import Layout
+from quantcal_worker.quantization.layout import PUBLISHED_LAST, Layout
 from quantcal_worker.storage import Folder
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.output_dir import OutputDir, OutputLock
@@ -92,7 +92,7 @@ class ModelFolder:
         return digest_of_bytes([as_json(self.layout.config)])
 
     def unwritten(self) -> list[str]:
-        """Returns the files, config.json aside, that are missing, or damaged and may be mended."""
+        """Returns the files that quantize has yet to write, or may mend."""
         lock, present = self.require_lock(), self.folder.files(recursive=True)
         is_published, may_rewrite = self.is_published, self.may_rewrite
 
@@ -104,7 +104,7 @@ class ModelFolder:
             receipt = self._receipt(name)
             return receipt is not None and receipt.size == present[name].size
 
-        return [name for name in lock.files if name != CONFIG and not is_written(name)]
+        return [name for name in lock.files if name not in PUBLISHED_LAST and not is_written(name)]
 
     def delete_for_rewrite(self, names: list[str]) -> None:
         """Deletes files that are to be written again. New weights must be verified anew."""
@@ -112,7 +112,8 @@ class ModelFolder:
         if any(name.endswith(".safetensors") for name in names):
             # Format version 1 may have laid its tensors out otherwise, so none of its files stays.
             names = lock.files if lock.alias else names
-            names, fields["files"] = [CONFIG, INDEX, *names], self.layout.files
+            names = [CONFIG, INDEX, *names]
+            fields["files"] = [n for n in self.layout.files if n != CARD or n in lock.files]
         self.folder.delete(names)
         hashes = {name: sha256 for name, sha256 in lock.hashes.items() if name not in names}
         self.output_dir.update_lock(self.run_id, hashes=hashes, **fields)
@@ -131,7 +132,10 @@ class ModelFolder:
             self.run_id, hashes=dict(sorted((lock.hashes | hashes).items()))
         )
 
-    def write_config(self) -> None:
+    def publish(self, card: Callable[[], str]) -> None:
+        """The card has no hash, since it is there to be edited. A published one is left alone."""
+        if not self.is_published and CARD in self.require_lock().files:
+            self.folder.write(CARD, card().encode(errors="replace"))
         if not self.is_published or (self.may_overwrite and self.has_another_config):
             self.write(CONFIG, [as_json(self.layout.config)])
 

@@ -5,7 +5,7 @@ others. A writer reaches them by running the source's earlier layers once.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.checkpoint.writer import Writer
@@ -16,6 +16,16 @@ from quantcal_worker.quantization.layout import Layout, Shard
 
 def segments_of(layout: Layout, refinement: Refinement) -> list[list[Shard]]:
     return [layout.shards[a:b] for a, b in pairwise([*refinement.segments, len(layout.shards)])]
+
+
+def files_to_rewrite(old: Layout, new: Layout, refinement: Refinement | None) -> list[str]:
+    """Returns the files whose bytes change with the schemes, but for the config and the index."""
+    changed = {a.file for a, b in zip(old.shards, new.shards, strict=True) if a != b}
+    if refinement and refinement.corrects:
+        # The rest of a segment has made up for the errors of a shard's old schemes.
+        for segment in segments_of(new, refinement):
+            changed.update(dropwhile(lambda f: f not in changed, [each.file for each in segment]))
+    return [*sorted(changed), *new.documents]
 
 
 def write_refined(

@@ -61,7 +61,7 @@ class Writer:
         self.folder.write(shard.file, as_safetensors(self.layout.tensors(shard), pieces))
 
     def finish(self) -> None:
-        """Writes every missing file but config.json. All shards must be there."""
+        """Writes every missing file but the card and config.json. All shards must be there."""
         layout, folder = self.layout, self.folder
         unwritten = folder.unwritten()
         if layout.format.KV_FILE in unwritten:
@@ -79,8 +79,8 @@ class Writer:
         for name in unwritten:
             if name in documents:
                 folder.write(name, [as_json(documents[name])])
-            elif name in layout.side_files:
-                folder.write(name, [layout.source.read(name)])
+            elif name in layout.copies:
+                folder.write(name, [layout.source.read(layout.copies[name])])
 
     def _checked_tensors(self) -> dict[str, StoredTensor]:
         try:

@@ -125,6 +125,23 @@ def merge(
 
 @app.command()
 @exits
+def search(
+    job: options.JobFile,
+    name: options.Name = None,
+    ray_address: options.RayAddress = None,
+    wait_for_nodes: options.WaitForNodes = 0,
+    verbose: options.Verbose = False,
+    outcome_file: options.OutcomeFile = None,
+) -> None:
+    """Choose each module's scheme, if the job has quantization.search."""
+    spec, address = options.load(job, name, verbose=verbose)
+    from quantcal_worker.stages.search import search
+
+    search(spec, ray_address or address, wait_for_nodes)
+
+
+@app.command()
+@exits
 def quantize(
     job: options.JobFile,
     name: options.Name = None,

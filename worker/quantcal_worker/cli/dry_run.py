@@ -11,8 +11,9 @@ from quantcal_api.pods import Role
 from quantcal_api.spec import Spec
 from quantcal_api.stages import STAGES, Stage, stages_of
 from quantcal_worker.common.redact import printable
-from quantcal_worker.common.sizes import format_size
-from quantcal_worker.planning.memory import footprints, gpu_bytes, usable_bytes
+from quantcal_worker.common.sizes import format_size, parse_size
+from quantcal_worker.planning.memory import footprints, usable_bytes
+from quantcal_worker.quantization.search import MOST_ROUNDS
 from quantcal_worker.stages.check import check, size_in_words, summarize
 
 _FILES_NAMED = 4
@@ -42,6 +43,12 @@ class DryRun(PlanSummary):
     dataset_files: dict[str, int]
     """The number of calibration samples from each file."""
     verification_tokens: int | None = None
+    task_questions: dict[str, int] | None = None
+    task_tokens: int | None = None
+    """The most tokens that the tasks run through each model."""
+    searched_modules: int | None = None
+    bits_per_weight: float | None = None
+    """With a search that has yet to choose, this is the least that it could choose."""
     refinement_tokens: int | None = None
     why_unrefined: str | None = None
     tensor_parallel_sizes: list[int] | None = None
@@ -62,7 +69,8 @@ def dry_run(spec: Spec) -> DryRun:
         job.planned_layout,
         "cpu" if spec.engine.device == "cpu" else "cuda",
     )
-    gpu = gpu_bytes(spec.parallelism.gpu_memory or _USUAL_GPU)
+    tasks = planned.tasks if planned else []
+    gpu = parse_size(spec.parallelism.gpu_memory or _USUAL_GPU)
     return DryRun(
         **dict(summary),
         gpus=max(child.pods * child.gpus_per_pod for child in children),
@@ -75,11 +83,19 @@ def dry_run(spec: Spec) -> DryRun:
         },
         dataset_files=job.dataset_files,
         verification_tokens=sum(planned.baseline.lengths) if planned else None,
+        task_questions={task.name: task.questions for task in tasks} or None,
+        task_tokens=sum(sum(task.chunks) for task in tasks) or None,
+        searched_modules=job.plan.search and len(job.plan.search.modules),
+        bits_per_weight=job.layout.bits_per_weight if job.planned_layout else None,
         refinement_tokens=job.plan.refinement and sum(job.plan.refinement.lengths),
         why_unrefined=job.plan.why_unrefined,
         tensor_parallel_sizes=job.layout.plan.tensor_parallel_sizes if job.planned_layout else None,
         expert_parallel=spec.parallelism.expert_parallel,
-        notes=[*(job.layout.plan.notes if job.planned_layout else ()), *job.plan.notes],
+        notes=[
+            *(job.layout.plan.notes if job.planned_layout else ()),
+            *job.plan.notes,
+            *job.tasks.notes,
+        ],
         children=children,
     )
 
@@ -120,6 +136,8 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
             size_in_words(result) + (", all stored already" if result.calibrated else ""),
         )
         yield "Rows", _files(result.dataset_files)
+    if result.searched_modules:
+        yield "Search", _search_cost(result)
     if result.refinement_tokens:
         places = {"cuda": "on a GPU", "cpu": "on the CPU", None: "stored already"}
         yield "Refinement", f"{result.refinement_tokens:,} tokens, {places[result.refines_on]}"
@@ -128,6 +146,9 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
     if result.verification_tokens:
         stored = ", measured already" if result.measured else ""
         yield "Verification", f"{result.verification_tokens:,} tokens{stored}"
+    if result.task_questions:
+        each = ", ".join(f"{n:,} questions of {name}" for name, n in result.task_questions.items())
+        yield "Tasks", f"{each}, in at most {result.task_tokens:,} tokens for each model"
     yield "GPUs", f"{result.gpus:,} at once" if result.gpus else "none"
     if weights := result.weight_bytes_per_device:
         each = " and ".join(f"{_size(size)} for the {name}" for name, size in weights.items())
@@ -140,10 +161,25 @@ def _facts(result: DryRun) -> Iterator[tuple[str, str]]:
         sizes = ", ".join(map(str, result.tensor_parallel_sizes))
         if result.expert_parallel:
             sizes += " with expert parallelism"
-        yield "Checkpoint", f"{_size(result.checkpoint_bytes)}, which can be served at TP={sizes}"
+        size, bits = _size(result.checkpoint_bytes), f"{result.bits_per_weight:.2f} bits a weight"
+        if result.searched_modules and not result.search_round:
+            size, bits = f"at most {size}", f"at least {bits}"
+        yield "Checkpoint", f"{size}, which can be served at TP={sizes}"
+        yield "Weights", bits
     yield "Fingerprint", result.fingerprint
     for note in result.notes:
         yield "Note", note
+
+
+def _search_cost(result: DryRun) -> str:
+    if result.search_round:
+        return "chosen already"
+    cost = "measured already"
+    if result.search_tokens:
+        cost = f"{result.search_tokens:,} tokens through the source"
+        if result.tokens:
+            cost += f" ({result.search_tokens / result.tokens:.1f} times calibration's)"
+    return f"{result.searched_modules:,} modules, {cost}, and up to {MOST_ROUNDS} checkpoints"
 
 
 def _files(files: dict[str, int]) -> str:

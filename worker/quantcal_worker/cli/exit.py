@@ -64,5 +64,5 @@ def show(text: str) -> None:
 
 def _announced(failure: Failure) -> Failure:
     message = printable(failure.message)
-    progress.say(f"error: {message}")
+    progress.say(message if failure.cause is Cause.NEXT_ROUND else f"error: {message}")
     return failure.replace(message=message[:_LONGEST_MESSAGE])

@@ -1,4 +1,11 @@
-"""Writes a number of bytes for people to read, in the binary units that Kubernetes uses."""
+"""Reads and writes numbers of bytes in the units that Kubernetes uses."""
+
+
+def parse_size(quantity: str) -> int:
+    """Takes a text that the spec has checked, such as `24Gi` or `1.5T`."""
+    amount = quantity.rstrip("KMGTi")
+    base, power = 1024 if quantity.endswith("i") else 1000, "KMGT".index(quantity[len(amount)]) + 1
+    return int(float(amount) * base**power)
 
 
 def format_size(size: float) -> str:

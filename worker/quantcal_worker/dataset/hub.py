@@ -9,6 +9,7 @@ from typing import Self
 from huggingface_hub.errors import HfUriError
 from huggingface_hub.utils import parse_hf_uri
 
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset import limits
 from quantcal_worker.dataset.files import DataFile
 from quantcal_worker.dataset.image_folder import ImageFolder
@@ -74,3 +75,15 @@ class HubTree:
         while start < size:
             yield bytes(self._hub.read(self._commit, path, start, min(start + step, size)))
             start, step = start + step, min(2 * step, _LARGEST_REQUEST)
+
+
+def public_name(uri: str) -> str | None:
+    """Returns the repository of a dataset's URI, if the Hub says that it is not private."""
+    if not uri.startswith("hf://"):
+        return None
+    try:
+        parts = parse_hf_uri(uri)
+        about = HubClient(parts.id, "dataset").revision_info(parts.revision or "main", retry=False)
+    except (HfUriError, StageError):
+        return None
+    return parts.id if about.get("private") is False else None

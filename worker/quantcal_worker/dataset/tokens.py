@@ -151,27 +151,31 @@ class Encoder:
                 Cause.INVALID_MODEL,
                 f"{self._source.uri} has no tokenizer, so the rows must hold `input_ids`",
             )
-        from transformers import AutoTokenizer  # Slow to import.
+        return load_tokenizer(self._source, trust_remote_code=self._trust_remote_code)
 
-        folder = self._source.fetch(weights=False)
-        try:
-            # Beside a tekken.json, transformers would take a backend that renders no template.
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=self._trust_remote_code, mistral_format=False
-            )
-            added = tokenizer.get_added_vocab()
-        except Exception as error:  # Each kind of tokenizer fails in its own way.
-            raise StageError(
-                Cause.INVALID_MODEL, f"cannot load the tokenizer of {self._source.uri}: {error}"
-            ) from error
-        # Without a vocabulary, transformers builds a tokenizer that drops all text in silence.
-        if len(tokenizer) - len(added) < _FEWEST_TOKENS:
-            raise StageError(
-                Cause.INVALID_MODEL,
-                f"the tokenizer of {self._source.uri} has no vocabulary: add the model's "
-                "tokenizer.json, or the files that it has in its place",
-            )
-        return tokenizer
+
+def load_tokenizer(source: SourceModel, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer  # Slow to import.
+
+    folder = source.fetch(weights=False)
+    try:
+        # Beside a tekken.json, transformers would take a backend that renders no template.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+        added = tokenizer.get_added_vocab()
+    except Exception as error:  # Each kind of tokenizer fails in its own way.
+        raise StageError(
+            Cause.INVALID_MODEL, f"cannot load the tokenizer of {source.uri}: {error}"
+        ) from error
+    # Without a vocabulary, transformers builds a tokenizer that drops all text in silence.
+    if len(tokenizer) - len(added) < _FEWEST_TOKENS:
+        raise StageError(
+            Cause.INVALID_MODEL,
+            f"the tokenizer of {source.uri} has no vocabulary: add the model's "
+            "tokenizer.json, or the files that it has in its place",
+        )
+    return tokenizer
 
 
 def _checked_text(text: str) -> str:

@@ -13,7 +13,7 @@ from quantcal_worker.engine.image_arguments import image_arguments
 from quantcal_worker.engine.user_arguments import READERS, check_user_arguments
 from quantcal_worker.model.config import ModelConfig
 from quantcal_worker.model.weight_files import indexed_tensors, weight_paths
-from quantcal_worker.plan.types import Device, ImageInputs, Plan
+from quantcal_worker.plan.types import Baseline, Device, ImageInputs, Plan
 
 Arguments = dict[str, Any]
 
@@ -30,6 +30,7 @@ OBSERVABLE_EXPERTS: dict[Device, Arguments] = {"cpu": {}, "cuda": {"moe_backend"
 
 # Each request generates one token, which needs room past the longest sample.
 _SPARE_POSITIONS = 16
+_REQUESTS_AT_ONCE: dict[Device, int] = {"cpu": 8, "cuda": 64}
 _ROOM_FOR_AN_IMAGE = 8192
 """vLLM refuses a multimodal model if a batch has too few tokens for one image."""
 
@@ -58,6 +59,7 @@ class _Workload:
     cached_tokens: int
     """The tokens that the KV cache must hold, over all sequences at once."""
     images: ImageInputs | None = None
+    has_tasks: bool = False
 
 
 def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -> Arguments:
@@ -70,7 +72,7 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
         spec, folder, engine.device, engine.dtype, width, spans_bundles, draft, extra
     )
     batches = [batch for unit in plan.units for batch in unit.batches]
-    images = engine.images
+    images, has_tasks = engine.images, False
     # The next batch is scheduled while this one runs.
     sequences = 2 * max(map(len, batches))
     if plan.verification and plan.evaluates_source:
@@ -78,8 +80,11 @@ def to_calibrate(spec: Spec, plan: Plan, folder: Path, *, spans_bundles: bool) -
         batches += [[length] for length in baseline.lengths]
         if images and baseline.images and baseline.images.most_in_a_row > images.most_in_a_row:
             images = baseline.images
+        if has_tasks := bool(baseline.longest_request):
+            batches.append([baseline.longest_request] * _REQUESTS_AT_ONCE[engine.device])
+            sequences = max(sequences, len(batches[-1]))
     longest, cached = max(map(max, batches)), max(map(sum, batches))
-    workload = _Workload(longest, engine.max_batched_tokens, sequences, cached, images)
+    workload = _Workload(longest, engine.max_batched_tokens, sequences, cached, images, has_tasks)
     return _arguments(config, workload)
 
 
@@ -89,11 +94,15 @@ def is_same_model(config: ModelConfig, longest: int, other_longest: int) -> bool
     return not any(shorter <= length < longer for length in config.long_context_thresholds)
 
 
-def to_predict(config: EngineConfig, longest: int, images: ImageInputs | None = None) -> Arguments:
-    """Returns the arguments under which each row is one forward pass."""
-    least = _ROOM_FOR_AN_IMAGE if images or config.device == "cuda" else 0
-    room = max(longest + _SPARE_POSITIONS, least)
-    return _arguments(config, _Workload(longest, room, 1, longest, images))
+def to_predict(config: EngineConfig, baseline: Baseline) -> Arguments:
+    """Returns the arguments under which each held-out row is one forward pass."""
+    least = _ROOM_FOR_AN_IMAGE if baseline.images or config.device == "cuda" else 0
+    room = max(max(baseline.lengths) + _SPARE_POSITIONS, least)
+    has_tasks = bool(baseline.longest_request)
+    sequences = _REQUESTS_AT_ONCE[config.device] if has_tasks else 1
+    cached = max(baseline.longest, sequences * baseline.longest_request)
+    workload = _Workload(baseline.longest, room, sequences, cached, baseline.images, has_tasks)
+    return _arguments(config, workload)
 
 
 def to_time(config: EngineConfig, serving: Serving) -> Arguments:
@@ -140,6 +149,8 @@ def _arguments(config: EngineConfig, workload: _Workload) -> Arguments:
         "gpu_memory_utilization": config.spec.engine.gpu_memory_utilization,
         "use_tqdm_on_load": False,
     }
+    if workload.has_tasks:  # With no tokenizer, vLLM would answer every task with an empty text.
+        arguments |= {"skip_tokenizer_init": False, "tokenizer_mode": "hf"}
     if config.device == "cpu":
         arguments |= cpu_cache(workload.cached_tokens + _SPARE_POSITIONS, sequences)
     if config.device == "cuda":

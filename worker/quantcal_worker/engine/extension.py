@@ -14,7 +14,7 @@ from quantcal_worker.engine.hooks.base import HookContext
 from quantcal_worker.engine.loader import register_loaders
 from quantcal_worker.engine.observers.activations import ActivationObserver, kernels_for
 from quantcal_worker.engine.patches import Patches
-from quantcal_worker.engine.probes import block_errors, fake_quant, outputs, scales
+from quantcal_worker.engine.probes import block_errors, fake_quant, noise, outputs, scales
 from quantcal_worker.metrics.predictions import Predictor
 from quantcal_worker.quantization.fake_quant import FakeQuantRules
 from quantcal_worker.statistics import codec
@@ -73,6 +73,9 @@ class Extension:
     def round_inputs(self, rules: str) -> list[str]:
         parsed = FakeQuantRules.model_validate_json(rules)
         return fake_quant.attach(self._models().values(), parsed, self._patches)
+
+    def add_noise(self: Any, module: str, size: float) -> bool:
+        return noise.attach(self.get_model(), module, size, self._patches)
 
     def watch_outputs(self) -> None:
         self._outputs = outputs.OutputProbe(self._models())

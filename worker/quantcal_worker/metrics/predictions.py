@@ -104,6 +104,15 @@ def compare(source: Predictions, checkpoint: Predictions) -> torch.Tensor:
     return torch.stack([kl, -checkpoint.of_actual, -source.of_actual, agree], dim=1)
 
 
+def accepted(found: Mapping[Predictor, Predictions]) -> torch.Tensor:
+    """Tells for each of the draft's tokens whether greedy decoding would accept it.
+
+    It is accepted if the model, one position later, finds the same token likeliest.
+    """
+    model, draft = found["model"].likeliest, found["draft"].likeliest
+    return draft == model[len(model) - len(draft) :]
+
+
 def accuracy(compared: Sequence[torch.Tensor]) -> Accuracy | None:
     """Averages the rows of `compare` over all positions. Returns None if a model gave NaN."""
     kl, nll, base_nll, agreement = means = torch.cat(list(compared)).mean(0)

@@ -10,6 +10,7 @@ from quantcal_worker.model.families.base import Family, SmoothingRules
 from quantcal_worker.model.names import APART_DRAFT
 
 CONFIG = "config.json"
+CARD = "README.md"
 WEIGHTS_KEY = "transformers_weights"
 """This key names the file that transformers loads in place of the usual ones."""
 

@@ -125,6 +125,25 @@ class Baseline(ApiModel):
     tokens: str
     """A digest of the rows."""
     images: ImageInputs | None = Field(default=None, exclude_if=lambda images: images is None)
+    longest_request: int = 0
+    """The most tokens in one request of a task, with those that it may generate."""
+
+    @property
+    def longest(self) -> int:
+        return max(*self.lengths, self.longest_request)
+
+
+class PlannedTask(ApiModel):
+    name: str
+    limit: int | None
+    questions: int
+    digest: str
+    """A digest of the requests, and of all that scores their answers."""
+    chunks: list[int]
+    """The most tokens that each stored file of requests runs."""
+
+    def files(self, kind: Literal["requests", "answers"]) -> list[str]:
+        return [f"task-{self.digest[:32]}-{kind}-{n}.json" for n in range(len(self.chunks))]
 
 
 class VerificationPlan(ApiModel):
@@ -135,6 +154,7 @@ class VerificationPlan(ApiModel):
     """The reason why vLLM cannot serve the checkpoint, if it must be emulated instead."""
     shared_starts: list[int] = Field(default_factory=list)
     """For each row, how many of its first tokens are not judged."""
+    tasks: list[PlannedTask] = Field(default_factory=list)
     notes: list[str]
 
 
@@ -149,6 +169,49 @@ class Refinement(ApiModel):
     """A digest of the rows."""
     segments: list[int]
     """The index of each segment's first shard."""
+
+
+class SearchPlan(ApiModel):
+    method: int
+    """A version number, raised when the sensitivities are measured in another way."""
+    modules: list[str]
+    """What is measured: each fused module, and each layer's routed experts as one."""
+    lengths: list[int]
+    tokens: str
+    """A digest of the rows."""
+    most_bytes: int
+    """The size of the largest checkpoint that the search could choose."""
+
+
+class Option(ApiModel):
+    """What one module adds to a checkpoint if it takes a scheme."""
+
+    bytes: int
+    kl: float
+    """An estimate, which measured rounds correct."""
+
+
+class Round(ApiModel):
+    schemes: dict[str, str]
+    """The modules that take a candidate, and not the job's own scheme."""
+    bytes: int
+    estimate: float
+    """The sum of the modules' estimates."""
+    kl: float | None = None
+    """What the gate measured, once it has."""
+    overshoot: float | None = None
+    """The largest ratio of a measured loss to its limit."""
+    passed: bool | None = None
+
+
+class SearchRecord(ApiModel):
+    """All that a search knows. It lives in the checkpoint's lock, and so changes with the files."""
+
+    options: dict[str, dict[str, Option]]
+    """By module and scheme. A module's first scheme is the one that it has without a search."""
+    other_bytes: int
+    """The size of the tensors that are in no measured module."""
+    rounds: list[Round] = Field(default_factory=list)
 
 
 class SideFiles(ApiModel):
@@ -199,11 +262,14 @@ class Plan(ApiModel):
     refinement: Refinement | None = None
     why_unrefined: str | None = None
     """Why `refine: auto` does not refine a scheme that would gain by it."""
+    search: SearchPlan | None = None
     verification: VerificationPlan | None = None
     evaluates_source: bool = False
     """Whether calibration's replicas also measure the source for verification."""
     min_capability: int | None = None
     """The least compute capability of a GPU that can serve the checkpoint."""
+    public_dataset: str | None = None
+    """The dataset's repository, if the Hub shows it to everybody."""
     notes: list[str] = Field(default_factory=list)
     """The warnings of `prepare` that are not in the quantization plan."""
 
@@ -243,7 +309,15 @@ def request_digest(spec: Spec) -> str:
         # The limits are applied afresh each time.
         spec.verification.replace(max_kl=None, max_perplexity_increase=0, allow_emulation=False),
         *spec.output.copy_files,
+        *search_goal(spec),
     )
+
+
+def search_goal(spec: Spec) -> tuple[object, ...]:
+    """Returns the limits that a search aims at, which thereby become part of the recipe."""
+    search = spec.quantization and spec.quantization.search
+    gated = [task for task in spec.verification.tasks if task.min_recovery is not None]
+    return (*spec.limits, *gated) if search and not search.max_size else ()
 
 
 OutputKind = Literal["calibration", "model"]

@@ -5,20 +5,17 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.common.sizes import format_size
+from quantcal_worker.common.sizes import format_size, parse_size
 from quantcal_worker.model.names import tower_of
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.model.tensor_parallel import working_sizes
 from quantcal_worker.plan.types import Device, Plan
 from quantcal_worker.planning.defaults import resolve_dtype
 from quantcal_worker.quantization.layout import Layout
-
-_UNITS: Final = {"Mi": 2**20, "Gi": 2**30, "G": 10**9}
 
 
 @dataclass(frozen=True)
@@ -68,11 +65,6 @@ def check_fits(
         _check_gpus(spec, footprints(spec, plan, source, layout, "cuda"))
 
 
-def gpu_bytes(quantity: str) -> int:
-    amount, unit = re.split(r"(?<=\d)(?=\D)", quantity)
-    return int(amount) * _UNITS[unit]
-
-
 def usable_bytes(spec: Spec, whole: int) -> float:
     """With a cache of a given size, vLLM does not hold the weights to its share of a GPU."""
     is_capped = not any(re.search("kv.?cache.?memory", name, re.I) for name in spec.engine.args)
@@ -82,7 +74,7 @@ def usable_bytes(spec: Spec, whole: int) -> float:
 def _check_gpus(spec: Spec, models: Sequence[Footprint]) -> None:
     if not spec.parallelism.gpu_memory or any("offload" in name for name in spec.engine.args):
         return
-    whole = gpu_bytes(spec.parallelism.gpu_memory)
+    whole = parse_size(spec.parallelism.gpu_memory)
     usable = usable_bytes(spec, whole)
     for model in models:
         if model.per_device >= usable:

@@ -1,8 +1,8 @@
 """Checks a job and makes its plan. No engine starts, and nothing is written to the output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import KvQuantization, Quantization, Spec
@@ -11,6 +11,7 @@ from quantcal_worker.common import progress
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.versions import version
+from quantcal_worker.dataset.hub import public_name
 from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.engine import environment, preflight
 from quantcal_worker.engine.cuda_toolkit import check_toolkit
@@ -26,6 +27,7 @@ from quantcal_worker.plan.types import (
     Plan,
     SideFiles,
     request_digest,
+    search_goal,
 )
 from quantcal_worker.planning import legacy_outputs, memory, trials
 from quantcal_worker.planning.defaults import calibrates_mtp, resolve_dtype
@@ -33,11 +35,14 @@ from quantcal_worker.planning.images import on_missing_images, plan_images
 from quantcal_worker.planning.model_checks import check_model
 from quantcal_worker.planning.refinement import Choice, choose_refinement
 from quantcal_worker.planning.reuse import Reuse
-from quantcal_worker.planning.rows import Rows, choose_rows
+from quantcal_worker.planning.rows import Rows, choose_rows, fitting_samples
+from quantcal_worker.planning.search import check_candidates, plan_search
 from quantcal_worker.planning.side_files import choose_side_files
+from quantcal_worker.planning.tasks import TaskRequests, plan_tasks
 from quantcal_worker.planning.units import plan_units
 from quantcal_worker.planning.verification import can_evaluate_source, plan_verification
 from quantcal_worker.quantization.build import build_plan
+from quantcal_worker.quantization.candidates import Candidates
 from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.notes import (
     on_experts_products,
@@ -62,15 +67,20 @@ class PlannedJob(JobContext):
     source: SourceModel
     rows: Rows
     planned_layout: Layout | None
-    """The checkpoint's layout, or None if the job only calibrates."""
+    """The checkpoint's layout before any search, or None if the job only calibrates."""
     refinement_rows: Sequence[Sample] = ()
+    search_rows: Sequence[Sample] = ()
+    tasks: TaskRequests = field(default_factory=TaskRequests)
     is_measured: bool = False
     """Whether every result that verification would start an engine for is stored already."""
 
     @cached_property
     def layout(self) -> Layout:
         assert self.planned_layout, "only a job with `quantization` has a layout"
-        return self.planned_layout
+        if not self.search:
+            return self.planned_layout
+        candidates = Candidates(self.spec, self.planned_layout, self.plan.coverage)
+        return candidates.layout(self.search.rounds[-1].schemes)
 
     @property
     def samples(self) -> list[Sample]:
@@ -121,15 +131,26 @@ def plan_job(
         side_files = choose_side_files(spec, source)
         quantization = _plan_quantization(spec, spec.quantization, source, collected)
         layout = Layout(quantization, source, side_files.copied)
+    layouts, candidates = [layout] if layout else [], None
+    if layout and spec.quantization and spec.searches:
+        candidates = Candidates(spec, layout, collected)
+        check_candidates(spec.quantization, candidates)
+        layouts += candidates.layouts.values()
     rows = reuse.choose_rows() if reuse else choose_rows(spec, source)
     draft = spec.verifies and calibrates_mtp(spec, source) if reuse else collected.mtp
-    verification = plan_verification(spec, layout, device, rows.held_out, draft=draft)
+    tasks = plan_tasks(spec, source)
+    verification = plan_verification(spec, layouts, device, rows.held_out, tasks, draft=draft)
     samples = rows.calibration
     engine = None
     if samples:
         engine = _engine_settings(spec, source, layout, collected, device, samples.encoded)
-    if reuse and layout:
-        reuse.check_covers(layout.plan)
+    if reuse:
+        for each in layouts:
+            reuse.check_covers(each.plan)
+    search = None
+    if candidates and verification:
+        longest = max(verification.baseline.lengths)
+        search = plan_search(candidates, fitting_samples(spec, source, rows), longest)
     plan = Plan(
         request=request_digest(spec),
         commit=source.origin.commit,
@@ -141,12 +162,16 @@ def plan_job(
         tokens=token_digest(samples.encoded) if samples else "",
         row_digests=rows.digests if samples else None,
         skipped_rows=len(samples.skipped) if samples else 0,
-        needed_sites=layout.plan.needed_sites if layout else [],
+        needed_sites=list(dict.fromkeys(s for each in layouts for s in each.plan.needed_sites)),
         coverage=collected,
         reused=reuse.digest if reuse else None,
         verification=verification,
-        min_capability=layout.plan.min_capability if layout else None,
+        min_capability=max((each.plan.min_capability or 0 for each in layouts), default=0) or None,
+        search=search and search.plan,
         notes=samples.notes + on_missing_images(spec, source, samples.encoded) if samples else [],
+        public_dataset=public_name(spec.dataset.uri)
+        if spec.dataset and samples and layout
+        else None,
         fingerprint="",
         model_identity="",
     )
@@ -159,11 +184,21 @@ def plan_job(
         plan = _with_checkpoint_notes(plan, layout, workspace.reused, choice)
     memory.check_fits(spec, plan, source, layout, on_this_cpu=engines_are_local and device == "cpu")
 
+    planned = partial(
+        PlannedJob,
+        spec,
+        workspace=workspace,
+        source=source,
+        rows=rows,
+        planned_layout=layout,
+        search_rows=search.rows if search else (),
+        tasks=tasks,
+    )
     # Hashing may read the whole model, so every refusal that can do without it comes first.
     has_results = reuse or any(pair.locks for pair in workspace.dirs.values())
     if is_dry_run and not has_results and is_slow_to_hash(source, workspace.source_hashes):
         plan = plan.replace(fingerprint=UNHASHED, refinement=choice.refinement)
-        return PlannedJob(spec, plan, workspace, source, rows, layout)
+        return planned(plan)
     plan = _with_digests(plan, spec, source, layout, workspace)
     if reuse:
         reuse.check_weights(plan)
@@ -171,11 +206,11 @@ def plan_job(
     if not choice.refinement or _keeps_unrefined(spec, plain, workspace):
         if choice.refinement:
             plain = plain.replace(why_unrefined="the output holds an unrefined one of this job")
-        return PlannedJob(spec, plain, workspace, source, rows, layout)
+        return planned(plain)
     recipe = digest(plan.recipe, choice.refinement.replace(device="cpu"))
     plan = plan.replace(refinement=choice.refinement, recipe=recipe)
     plan = legacy_outputs.recognize(plan, spec, source, workspace)
-    return PlannedJob(spec, plan, workspace, source, rows, layout, choice.rows)
+    return planned(plan, refinement_rows=choice.rows)
 
 
 def _keeps_unrefined(spec: Spec, plain: Plan, workspace: Workspace) -> bool:
@@ -302,6 +337,7 @@ def _with_digests(
             {name: hashes[name].sha256 for name in plan.side_files.copied},
             # Like any default, a first version is left out, so that stored recipes stay valid.
             *(each for each in sorted(layout.plan.algorithm_versions.items()) if each[1] > 1),
+            *([plan.search, *search_goal(spec)] if plan.search else ()),
         )
     return plan.replace(
         fingerprint=plan.fingerprint_for(identity),

@@ -14,13 +14,11 @@ from quantcal_api.schemes import PRESETS
 from quantcal_api.spec import Quantization, Spec
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.packing import pack
+from quantcal_worker.common.sizes import parse_size
 from quantcal_worker.dataset.sample import Sample, token_digest
-from quantcal_worker.dataset.samples import read_samples
 from quantcal_worker.model.names import split_model_layer
-from quantcal_worker.plan.types import Device, Refinement, row_digest
-from quantcal_worker.planning.defaults import resolve_max_length
-from quantcal_worker.planning.memory import gpu_bytes
-from quantcal_worker.planning.rows import Rows
+from quantcal_worker.plan.types import Device, Refinement
+from quantcal_worker.planning.rows import Rows, fitting_samples
 from quantcal_worker.quantization.algorithms.gptq import ENOUGH_TOKENS
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.layout import Layout
@@ -59,7 +57,7 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
     if keeps_quantize_off_gpus(spec) or NO_QUANTIZE_GPU_VARIABLE in os.environ:
         device = "cpu"
     try:
-        samples = _samples(spec, layout, rows)
+        samples = fitting_samples(spec, layout.source, rows)
     except StageError as error:
         if is_asked or error.cause is not Cause.INVALID_DATASET:
             raise
@@ -71,31 +69,17 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
         raise StageError(Cause.INVALID_SPEC, f"quantization.refine is enabled, but {obstacle}")
     if obstacle:
         return Choice(why_not=obstacle)
+    inputs = PRESETS[spec.quantization.scheme].scheme.input_activations
     refinement = Refinement(
         method=1,
         device=device,
-        # Where inputs are quantized, their own rounding outweighs what a correction could mend.
-        corrects=not PRESETS[spec.quantization.scheme].scheme.input_activations,
+        # With 8-bit inputs, their own rounding outweighs what a correction could mend.
+        corrects=not inputs,
         lengths=list(map(len, pieces)),
         tokens=token_digest(pieces),
         segments=_segments(layout),
     )
     return Choice(refinement, pieces)
-
-
-def _samples(spec: Spec, layout: Layout, rows: Rows) -> Sequence[Sample]:
-    """Returns calibration's rows, or others if it was reused and the dataset lacks its rows."""
-    if rows.calibration or not spec.dataset:
-        return rows.calibration.encoded if rows.calibration else []
-    length = resolve_max_length(layout.source.config, spec.dataset.max_length)
-    samples = read_samples(spec, layout.source, spec.dataset, length).encoded
-    if recorded := rows.digests:
-        known = set(recorded.digests)
-        samples = [row for row in samples if row_digest(row, recorded.length) in known] or samples
-    held_out = rows.held_out.samples if rows.held_out else []
-    compared = min(length, max(map(len, held_out), default=length))
-    judged = {row.key(compared) for row in held_out}
-    return [row for row in samples if row.key(compared) not in judged]
 
 
 def _pieces(samples: Sequence[Sample]) -> Iterator[Sample]:
@@ -127,7 +111,7 @@ def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Devic
         states = TOKEN_BUDGET[device] * (layout.source.config.number("hidden_size") or 0)
         hessian = max(columns for _, columns in shapes) ** 2
         # A layer in 16 bits and quantized, five copies of the states, and six of one Hessian.
-        if 3.25 * largest + 10 * states + 24 * hessian > gpu_bytes(memory):
+        if 3.25 * largest + 10 * states + 24 * hessian > parse_size(memory):
             yield "one layer would not fit on a GPU"
 
 

@@ -129,7 +129,7 @@ def _unused_settings(spec: Spec) -> list[str]:
     gives_held_out = spec.verifies and spec.verification.dataset.uri is None
     may_refine = spec.quantization and is_wanted(spec.quantization)
     given = {
-        "dataset": spec.dataset and not (gives_held_out or may_refine),
+        "dataset": spec.dataset and not (gives_held_out or may_refine or spec.searches),
         "calibration.collect": spec.calibration.collect != default.collect,
         "calibration.kvCache": spec.calibration.kv_cache != default.kv_cache,
     }

@@ -89,6 +89,24 @@ def choose_rows(
     return Rows(samples, held_out, digests)
 
 
+def fitting_samples(spec: Spec, source: SourceModel, rows: Rows) -> Sequence[Sample]:
+    """Returns the rows for refinement and the search, none of which is the gate's.
+
+    They are calibration's, or others if that was reused and the dataset lacks its rows.
+    """
+    if rows.calibration or not spec.dataset:
+        return rows.calibration.encoded if rows.calibration else []
+    length = resolve_max_length(source.config, spec.dataset.max_length)
+    samples = read_samples(spec, source, spec.dataset, length).encoded
+    if recorded := rows.digests:
+        known = set(recorded.digests)
+        samples = [row for row in samples if row_digest(row, recorded.length) in known] or samples
+    held_out = rows.held_out.samples if rows.held_out else []
+    compared = min(length, max(map(len, held_out), default=length))
+    judged = {row.key(compared) for row in held_out}
+    return [row for row in samples if row.key(compared) not in judged]
+
+
 class _HeldOutChooser:
     """Finds the gate's rows, once it has been told which rows calibration uses."""
 

@@ -1,5 +1,7 @@
 """Plans a checkpoint's verification, and refuses settings with which it could not run."""
 
+from collections.abc import Sequence
+
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common import progress
@@ -14,20 +16,29 @@ from quantcal_worker.plan.types import Baseline, Device, Plan, VerificationPlan
 from quantcal_worker.planning.defaults import resolve_dtype, resolve_max_length
 from quantcal_worker.planning.images import plan_images
 from quantcal_worker.planning.rows import HeldOutRows
+from quantcal_worker.planning.tasks import TaskRequests
 from quantcal_worker.quantization.layout import Layout
 
 _UNMEASURED_DRAFT = "the MTP layer is quantized and its tensors are counted, but it is not served"
 
 
 def plan_verification(
-    spec: Spec, layout: Layout | None, device: Device, rows: HeldOutRows | None, *, draft: bool
+    spec: Spec,
+    layouts: Sequence[Layout],
+    device: Device,
+    rows: HeldOutRows | None,
+    tasks: TaskRequests,
+    *,
+    draft: bool,
 ) -> VerificationPlan | None:
-    """Returns None for a job that verifies no checkpoint."""
-    if not (layout and rows):
+    """`layouts` has the checkpoint, if there is one, and any that a search may make of it."""
+    if not (layouts and rows):
         if spec.verification.max_kl is not None:
             progress.warn("verification.maxKl has no effect: this job verifies no checkpoint")
+        if spec.verification.tasks:
+            progress.warn("verification.tasks has no effect: this job verifies no checkpoint")
         return None
-    source = layout.source
+    layout, source = layouts[0], layouts[0].source
     if draft and (reason := layout.format.why_draft_unloadable(source.config.family)):
         raise StageError(
             Cause.INVALID_SPEC,
@@ -50,8 +61,9 @@ def plan_verification(
         lengths=[len(sample) for sample in rows.samples],
         tokens=token_digest(rows.samples),
         images=plan_images(spec, source, rows.samples),
+        longest_request=tasks.longest,
     )
-    notes, starts = list(rows.notes), rows.shared_starts
+    notes, starts = [*rows.notes, *tasks.notes], rows.shared_starts
     if of_images := sum(sample.image_tokens for sample in rows.samples):
         notes.append(
             f"{of_images:,} of the gate's {sum(baseline.lengths):,} tokens stand for images, and "
@@ -69,10 +81,11 @@ def plan_verification(
         progress.warn(note)
     return VerificationPlan(
         baseline=baseline,
-        tensor_parallel=serving_size(spec, layout),
+        tensor_parallel=serving_size(spec, layouts),
         args=checked_arguments(spec.verification.args, "verification.args"),
         emulated=why_emulated(layout),
         shared_starts=starts,
+        tasks=tasks.planned,
         notes=notes,
     )
 
@@ -85,7 +98,7 @@ def can_evaluate_source(plan: Plan, config: ModelConfig) -> bool:
     longest = max(length for unit in plan.units for length in unit.lengths)
     if baseline.images and not plan.engine.images:
         reason = "only the held-out rows have images"
-    elif not is_same_model(config, longest, max(baseline.lengths)):
+    elif not is_same_model(config, longest, baseline.longest):
         reason = "vLLM builds this model differently for the lengths of the two sets of rows"
     else:
         return True
@@ -93,15 +106,17 @@ def can_evaluate_source(plan: Plan, config: ModelConfig) -> bool:
     return False
 
 
-def serving_size(spec: Spec, layout: Layout) -> int:
+def serving_size(spec: Spec, layouts: Sequence[Layout]) -> int:
     """Returns the tensor-parallel size at which verification serves the checkpoint."""
-    working = layout.plan.tensor_parallel_sizes
+    plans = [layout.plan for layout in layouts]
+    working = sorted(set.intersection(*(set(plan.tensor_parallel_sizes) for plan in plans)))
     if (asked := spec.verification.tensor_parallel) is None:
         return max(size for size in working if size <= spec.parallelism.tensor_parallel)
     if asked not in working:
-        config = layout.source.config.unquantized()
+        config = layouts[0].source.config.unquantized()
         plain = split_problem(config, asked, spec.parallelism.expert_parallel)
-        why = layout.plan.tp_obstacles.get(asked) or f"it {plain or 'is too large'}"
+        obstacles = filter(None, (plan.tp_obstacles.get(asked) for plan in plans))
+        why = next(obstacles, None) or f"it {plain or 'is too large'}"
         raise StageError(
             Cause.INVALID_PARALLELISM,
             f"verification.tensorParallel {asked} cannot serve the checkpoint: {why}. "

@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS, ModuleKind, QuantizationScheme, SchemeName
+from quantcal_api.schemes import PRESETS, CandidateName, ModuleKind, QuantizationScheme, SchemeName
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import ModelConfig
@@ -34,13 +34,16 @@ def build_plan(
     source: SourceModel,
     collected: CollectedStats,
     expert_parallel: bool = False,
+    chosen: Mapping[str, CandidateName] | None = None,
 ) -> QuantizationPlan:
+    """`chosen` has the schemes that a search gives modules."""
     config, format_ = source.config, FORMATS[quantization.format]
     tensors = WeightReader.of(source).tensors
     uncalibrated = config.draft_prefixes(except_served=collected.mtp)
-    selection = select_modules(quantization, config.family, tensors, uncalibrated)
+    selection = select_modules(quantization, config.family, tensors, uncalibrated, chosen or {})
     techniques = _Techniques.of(quantization, dict.fromkeys(selection.schemes.values()), collected)
-    widths = {name: tensors[f"{m[0]}.weight"].shape[1] for name, m in selection.quantized.items()}
+    sized = selection.quantized | selection.searched
+    widths = {name: tensors[f"{members[0]}.weight"].shape[1] for name, members in sized.items()}
     modules = list(_assign(quantization, selection, widths, techniques.applied))
     places = []
     if "smoothing" in techniques.applied and (rules := config.smoothing_rules):
@@ -55,6 +58,13 @@ def build_plan(
         algorithm_versions={m.algorithm: ALGORITHMS[m.algorithm].VERSION for m in modules},
         ignored=selection.ignored,
         ignore_list=selection.ignore_list,
+        searched=list(
+            dict.fromkeys(
+                whole_module(n)
+                for n in selection.searched
+                if not n.startswith(config.draft_prefixes())
+            )
+        ),
         aliases=_aliases(config.family, selection.quantized),
         kept_experts=selection.kept_experts,
         has_mxfp4_experts=config.has_mxfp4_experts,
@@ -73,7 +83,7 @@ def build_plan(
         *notes.on_unquantized_weights(selection, config, tensors),
         *notes.on_draft(plan, selection, config, tensors),
         *notes.on_tensor_parallel(plan),
-        *notes.on_other_loaders(config),
+        *notes.on_other_loaders(plan, config),
     ]
     return plan.replace(warnings=warnings, remarks=notes.on_design(selection, config))
 
@@ -131,7 +141,11 @@ def _assign(
     for name, members in selection.quantized.items():
         preset = selection.schemes[name]
         if (key := (preset, kind_of(name))) not in schemes:
-            own = {each: n for each, n in widths.items() if selection.schemes[each] == preset}
+            own = {
+                each: n
+                for each, n in widths.items()
+                if each in selection.searched or selection.schemes[each] == preset
+            }
             schemes[key] = _scheme(quantization, *key, own)
         is_clipped = "clipping" in techniques and schemes[key].weights.dtype.num_bits < 8
         observer: ScaleObserver = "mse" if is_clipped else "minmax"
@@ -141,7 +155,7 @@ def _assign(
 def _scheme(
     quantization: Quantization, preset_name: SchemeName, kind: ModuleKind, widths: Mapping[str, int]
 ) -> QuantizationScheme:
-    """The default group is the widest that divides the input of each module with the scheme."""
+    """The default group is the widest that divides the input of each module that may have it."""
     preset = PRESETS[preset_name]
     scheme = preset.scheme_for(quantization.format, kind)
     if scheme.weights.strategy != "group" or scheme.weights.group_size:

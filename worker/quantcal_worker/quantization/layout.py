@@ -1,5 +1,6 @@
 """Lays out the checkpoint that a plan gives: its files, and each tensor's name, type and shape."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from typing import Final
 import torch
 
 from quantcal_worker.common.packing import pack
-from quantcal_worker.model.config import CONFIG
-from quantcal_worker.model.names import layer_of, natural_order
+from quantcal_worker.model.config import CARD, CONFIG
+from quantcal_worker.model.names import layer_of, natural_order, whole_module
 from quantcal_worker.model.source import INDEX, SourceModel
 from quantcal_worker.model.tied_head import HEAD
 from quantcal_worker.model.weights import WeightReader
@@ -24,6 +25,10 @@ from quantcal_worker.storage.tensor_stream import TensorMeta
 
 SHARD_BYTES: Final = 2**31
 """A shard holds about this much of the source. It bounds the work that a lost pod takes along."""
+
+SOURCE_CARD: Final = "README.source.md"
+PUBLISHED_LAST: Final = (CARD, CONFIG)
+"""These are written once the checkpoint has passed, and no engine is given the stored ones."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,13 @@ class Layout:
         weights = [shard.file for shard in self.shards]
         if self.plan.kv_scales:
             weights.append(self.format.KV_FILE)
-        return list(dict.fromkeys([CONFIG, INDEX, *self.documents, *weights, *self.side_files]))
+        return list(dict.fromkeys([CONFIG, INDEX, *self.documents, *weights, *self.copies, CARD]))
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """The source's name for each side file. Its card makes way for the checkpoint's own."""
+        copies = {name: name for name in self.side_files if name != CARD}
+        return copies | ({SOURCE_CARD: CARD} if CARD in self.side_files else {})
 
     @cached_property
     def config(self) -> Document:
@@ -105,6 +116,35 @@ class Layout:
     @cached_property
     def size_bytes(self) -> int:
         return sum(meta.size for shard in self.shards for meta in self.tensors(shard).values())
+
+    @cached_property
+    def module_bytes(self) -> dict[str, int]:
+        """The size of each linear module that engines run whole, apart from its bias."""
+        sizes = defaultdict[str, int](int)
+        plain = {m: name for name, members in self.plan.ignored.items() for m in members}
+        for name, meta, module in chain.from_iterable(map(self._declared, self.shards)):
+            member, _, suffix = name.rpartition(".")
+            if suffix != "bias" and (owner := module.name if module else plain.get(member)):
+                sizes[whole_module(owner)] += meta.size
+        return dict(sizes)
+
+    @cached_property
+    def module_weights(self) -> dict[str, int]:
+        """The number of weights in each of those modules that a scheme could take."""
+        family, counts = self.source.config.family, defaultdict[str, int](int)
+        linears = {
+            name: own for name, own in self.plan.ignored.items() if family.is_quantizable(name)
+        }
+        linears |= {name: module.members for name, module in self.plan.modules.items()}
+        for name, members in linears.items():
+            shapes = (self.weights.tensors[f"{member}.weight"].shape for member in members)
+            counts[whole_module(name)] += sum(map(math.prod, shapes))
+        return dict(counts)
+
+    @property
+    def bits_per_weight(self) -> float:
+        sizes = (self.module_bytes[name] for name in self.module_weights)
+        return 8 * sum(sizes) / sum(self.module_weights.values())
 
     def tensors(self, shard: Shard) -> dict[str, TensorMeta]:
         """Returns the shard's tensors in the order in which they are written."""

@@ -95,7 +95,9 @@ def on_unquantized_weights(
         yield f"these weights are not known to be linear, and keep 16 bits: {_patterns(unknown)}"
 
 
-def on_other_loaders(config: ModelConfig) -> Iterator[str]:
+def on_other_loaders(plan: QuantizationPlan, config: ModelConfig) -> Iterator[str]:
+    if len({module.scheme for name, module in plan.modules.items() if experts_of(name)}) > 1:
+        yield "transformers cannot load this checkpoint, as its routed experts have several schemes"
     if config.has_mxfp4_experts:
         yield "only vLLM reads MXFP4 experts in this format, with the job's moe_backend"
     if config.experts and config.family.transformers_needs_stacks:

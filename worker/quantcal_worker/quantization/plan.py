@@ -71,6 +71,8 @@ class QuantizationPlan(ApiModel):
     """The linear modules that keep their weights, by fused name."""
     ignore_list: list[str]
     """Those modules under every name that a loader may look for."""
+    searched: list[str] = Field(default_factory=list)
+    """The modules, as engines run them whole, whose scheme a search chooses. MTP's are not."""
     aliases: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """What vLLM calls a quantized module or a layer's experts, if that is not the stored name."""
     kept_experts: list[str] = Field(default_factory=list)

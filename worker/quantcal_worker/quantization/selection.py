@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from quantcal_api.outcome import Cause
-from quantcal_api.schemes import PRESETS, SchemeName
+from quantcal_api.schemes import PRESETS, UNQUANTIZED, CandidateName, SchemeName
 from quantcal_api.spec import Quantization
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.families.base import Family
@@ -18,6 +18,7 @@ from quantcal_worker.model.names import (
     module_key,
     natural_order,
     tower_of,
+    whole_module,
 )
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.ignore_rules import match_rules
@@ -35,6 +36,8 @@ class Selection:
     quantized: dict[str, Members]
     schemes: dict[str, SchemeName]
     """The scheme of each quantized module."""
+    searched: dict[str, Members]
+    """The modules whose scheme a search chooses."""
     ignored: dict[str, Members]
     ignore_list: list[str]
     """Some loaders look for a fused module's own name, and others for its members'."""
@@ -45,7 +48,7 @@ class Selection:
     idle_overrides: list[str]
     """The rules of the overrides that no module follows."""
     unasked: list[str]
-    """The ignored modules that neither an ignore rule nor `quantization.modules` left out."""
+    """The ignored modules that no ignore rule, `quantization.modules` or search left out."""
     unrecognized: list[str]
     """The tensors of several dimensions that are no linear weights, and that no rule names."""
 
@@ -55,8 +58,12 @@ def select_modules(
     family: Family,
     tensors: Mapping[str, StoredTensor],
     uncalibrated: tuple[str, ...],
+    chosen: Mapping[str, CandidateName],
 ) -> Selection:
-    """Modules under the `uncalibrated` prefixes have no range, so no static scale can be given."""
+    """Modules under the `uncalibrated` prefixes have no range, so no static scale can be given.
+
+    `chosen` has the search's choice for some of the modules that engines run whole.
+    """
     linears = _fused_linears(family, tensors)
     others = _other_matrices(tensors, linears)
     names = {name for fused, members in linears.items() for name in (fused, *members)}
@@ -89,6 +96,10 @@ def select_modules(
     for name in [name for name in schemes if name.startswith(uncalibrated)]:
         if PRESETS[schemes[name]].scheme_for(quantization.format, "attention").static_input:
             del schemes[name]
+    searched = {n: linears[n] for n in schemes if quantization.search and n not in overridden}
+    schemes |= {name: chosen.get(whole_module(name), schemes[name]) for name in searched}
+    asked = {*out_of_scope, *searched}
+    schemes = {name: scheme for name, scheme in schemes.items() if scheme != UNQUANTIZED}
     quantized = {name: linears[name] for name in schemes}
     if not any(map(layer_of, linears)):
         raise StageError(
@@ -111,6 +122,7 @@ def select_modules(
     return Selection(
         quantized,
         schemes,
+        searched,
         ignored,
         ignore_list=list(
             dict.fromkeys(n for name in (*listed, *kept) for n in decoder_spellings(name))
@@ -122,7 +134,7 @@ def select_modules(
             member
             for name, members in ignored.items()
             for member in members
-            if not (name in matched or member in matched or name in out_of_scope)
+            if not (name in matched or member in matched or name in asked)
         ],
         unrecognized=[
             tensor

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 
 from quantcal_api import locations
+from quantcal_api.schemes import UNQUANTIZED
 from quantcal_api.stages import Stage
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common.versions import version
 from quantcal_worker.metrics.predictions import SAMPLED, TOP_K
 from quantcal_worker.model.config import CONFIG
+from quantcal_worker.model.names import natural_order, whole_module
+from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.notes import on_missing_channels
 from quantcal_worker.report.calibration import read_figures
 from quantcal_worker.report.contents import Advice, Checkpoint, Methodology, Report, StageUsage
+from quantcal_worker.report.search import search_figures, suggest_search
 from quantcal_worker.report.serve_command import serve_command
 from quantcal_worker.statistics.channel_file import ChannelFile
 from quantcal_worker.verification.eval_run import EvalRun
@@ -18,7 +22,7 @@ from quantcal_worker.verification.evaluations.block_errors import BlockErrors
 from quantcal_worker.verification.evaluations.held_out import HeldOutAccuracy
 from quantcal_worker.verification.evaluations.loaded_scales import LoadedScales
 from quantcal_worker.verification.evaluations.serving_speed import ServingSpeed
-from quantcal_worker.verification.ignore_advice import IgnoreAdvice
+from quantcal_worker.verification.evaluations.task_scores import TaskScores
 from quantcal_worker.verification.result import VerificationResult
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.usage import UsageRecord, idle_gpu_seconds
@@ -49,6 +53,8 @@ def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
         scheme=spec.quantization.scheme,
         format=spec.quantization.format,
         bytes=layout.size_bytes,
+        bits_per_weight=layout.bits_per_weight,
+        schemes=_mixed_schemes(layout),
         published=True,
         tensor_parallel=layout.plan.tp_obstacles,
         expert_parallel=spec.parallelism.expert_parallel,
@@ -64,35 +70,43 @@ def assemble(job: JobContext, model: ModelFolder | None = None) -> Report:
     )
 
 
-def assemble_verified(
-    job: JobContext, model: ModelFolder, result: VerificationResult, advice: IgnoreAdvice | None
-) -> Report:
+def assemble_verified(job: JobContext, model: ModelFolder, result: VerificationResult) -> Report:
     assert job.plan.verification
     report = assemble(job, model)
     report = report.replace(
         passed=not result.failures,
         served=bool(result.run and not result.run.emulated),
         failures=result.failures,
+        search=job.search and search_figures(job.search),
         notes=[*job.plan.verification.notes, *report.notes, *result.notes],
     )
     if result.run:
         report = _with_results(report, result, result.run)
-    if advice:
+    if result.is_sound and result.overshoot > 1:
+        search, notes = suggest_search(job)
         report = report.replace(
-            advice=report.advice.replace(ignore=advice.rules, ignored_share=advice.share),
-            notes=[*report.notes, *advice.notes],
+            advice=report.advice.replace(search=search), notes=[*report.notes, *notes]
         )
     return _as_rejected(report, job, model) if result.failures else report
+
+
+def _mixed_schemes(layout: Layout) -> dict[str, str]:
+    own = {whole_module(name): module.preset for name, module in layout.plan.modules.items()}
+    names = sorted(layout.module_weights, key=natural_order)
+    schemes = {name: own.get(name, UNQUANTIZED) for name in names}
+    return schemes if len(set(schemes.values())) > 1 else {}
 
 
 def _with_results(report: Report, result: VerificationResult, run: EvalRun) -> Report:
     """Puts each evaluation's result in its field."""
     scales, blocks = result.of(LoadedScales), result.of(BlockErrors)
-    accuracies = result.of(HeldOutAccuracy)
+    accuracies, tasks = result.of(HeldOutAccuracy), result.of(TaskScores)
     assert scales and blocks and accuracies  # noqa: PT018
     return report.replace(
         **dict(accuracies.by_predictor["model"] or {}) | {"served": report.served},
         draft=accuracies.by_predictor.get("draft"),
+        draft_acceptance=accuracies.draft_acceptance,
+        tasks=TaskScores(run).with_limits(tasks) if tasks else [],
         method=_methodology(run, result.input_rounding, scales.count),
         losses=blocks.shares,
         serving=result.of(ServingSpeed),

@@ -6,10 +6,14 @@ from pydantic import Field
 
 from quantcal_api.base import ApiModel
 from quantcal_api.outcome import Accuracy, Failure
+from quantcal_api.spec import Search
 from quantcal_worker.metrics.speed import ServingFigures
 from quantcal_worker.plan.types import RowOrigin
 from quantcal_worker.report.calibration import CalibrationFigures
+from quantcal_worker.report.search import SearchFigures
+from quantcal_worker.tasks.scores import Score
 from quantcal_worker.verification.evaluations.block_errors import BlockError
+from quantcal_worker.verification.evaluations.held_out import DraftAcceptance
 
 
 class StageUsage(ApiModel):
@@ -26,6 +30,10 @@ class Checkpoint(ApiModel):
     scheme: str
     format: str
     bytes: int
+    bits_per_weight: float | None = None
+    """The mean over all linear weights that a scheme could take, with their scales."""
+    schemes: dict[str, str] = Field(default_factory=dict)
+    """Each module's scheme, if they differ. A layer's routed experts are one module."""
     published: bool
     """Whether the checkpoint has its config.json."""
     tensor_parallel: dict[int, str | None]
@@ -61,10 +69,11 @@ class Methodology(ApiModel):
 
 
 class Advice(ApiModel):
+    search: Search | None = None
+    """The quantization.search with which a checkpoint that is over its limits may pass."""
     ignore: list[str] = Field(default_factory=list)
-    """A whole new quantization.ignore: the job's own rules, and the worst blocks."""
     ignored_share: float = 0
-    """The part of the error that those blocks cause."""
+    """Only stored reports of version 0.1.0 have this, and `ignore`."""
     serve: str | None = None
     """A shell command, quoted already. It may have several lines."""
 
@@ -90,6 +99,9 @@ class Report(ApiModel):
     method: Methodology | None = None
     draft: Accuracy | None = None
     """The accuracy of the MTP layer."""
+    draft_acceptance: DraftAcceptance | None = None
+    tasks: list[Score] = Field(default_factory=list)
+    search: SearchFigures | None = None
     serving: ServingFigures | None = None
     stages: list[StageUsage]
     advice: Advice = Advice()

@@ -1,9 +1,12 @@
 """Writes numbers and phrases for the page and the terminal. Most are filters in the templates."""
 
 import math
+from collections.abc import Callable
 
 import yaml
 
+from quantcal_api.spec import Search
+from quantcal_worker.common.sizes import format_size
 from quantcal_worker.plan.types import RowOrigin
 
 ROW_ORIGINS: dict[RowOrigin, str] = {
@@ -42,5 +45,24 @@ def seconds(value: float) -> str:
     return count(value) if value >= 10 or value == 0 else f"{value:.1f}"
 
 
-def ignore_snippet(rules: list[str]) -> str:
-    return yaml.safe_dump({"quantization": {"ignore": rules}}, width=math.inf).rstrip()
+def metric(name: str) -> str:
+    """lm-eval puts the filter after a comma, and calls it `none` if there is none."""
+    return name.removesuffix(",none").replace(",", ", ")
+
+
+def search_snippet(search: Search) -> str:
+    block = {"quantization": {"search": search.model_dump(exclude_none=True)}}
+    return yaml.safe_dump(block, default_flow_style=None).rstrip()
+
+
+FILTERS: dict[str, Callable[..., str]] = {
+    "number": number,
+    "grouped": count,
+    "percent": percent,
+    "change": change,
+    "row_origin": ROW_ORIGINS.__getitem__,
+    "size": format_size,
+    "seconds": seconds,
+    "metric": metric,
+    "search_snippet": search_snippet,
+}

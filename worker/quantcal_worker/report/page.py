@@ -4,13 +4,16 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from quantcal_worker.common.sizes import format_size
-from quantcal_worker.report import charts, formatting
+from quantcal_worker.report import charts, formatting, search_charts
 from quantcal_worker.report.contents import Report
 
 
 def render(report: Report) -> str:
-    return _environment().get_template("page.html").render(report=report, charts=charts)
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(report=report, charts=charts, search_charts=search_charts)
+    )
 
 
 @cache
@@ -22,14 +25,5 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        "number": formatting.number,
-        "grouped": formatting.count,
-        "percent": formatting.percent,
-        "change": formatting.change,
-        "row_origin": formatting.ROW_ORIGINS.__getitem__,
-        "size": format_size,
-        "seconds": formatting.seconds,
-        "ignore_snippet": formatting.ignore_snippet,
-    }
+    environment.filters |= formatting.FILTERS
     return environment

@@ -34,9 +34,7 @@ def serve_command(job: JobContext) -> str:
     """Returns the command, after a comment line for each thing that its user must see to."""
     layout = job.layout
     uri, comments, words = locations.model_uri(job.spec.output), [], []
-    arguments = layout.format.engine_arguments(layout.plan)
-    if job.spec.model.trust_remote_code:
-        arguments["trust_remote_code"] = True
+    arguments = _needed_arguments(job)
     if on_claim := locations.split_claim(uri):
         uri = str(claim_path(on_claim[0]) / on_claim[1])
         comments.append("# Mount the claim as the job's pods did.")
@@ -50,11 +48,25 @@ def serve_command(job: JobContext) -> str:
         variables = environment.variables(device)
         words = [f"{name}={shlex.quote(variables[name])}" for name in _variable_names(device)]
         arguments |= _vllm_arguments(job, device)
-    size = _tensor_parallel(job)
-    words.append(layout.format.SERVER.format(model=shlex.quote(uri), size=size))
+    return "\n".join([*comments, " ".join([*words, _server(job, uri, arguments)])])
+
+
+def portable_serve_command(job: JobContext) -> str:
+    """Returns the command for the checkpoint's own folder, with nothing of the job's machines."""
+    return _server(job, ".", _needed_arguments(job))
+
+
+def _needed_arguments(job: JobContext) -> Arguments:
+    arguments = job.layout.format.engine_arguments(job.layout.plan)
+    return arguments | ({"trust_remote_code": True} if job.spec.model.trust_remote_code else {})
+
+
+def _server(job: JobContext, model: str, arguments: Arguments) -> str:
+    format_, size = job.layout.format, _tensor_parallel(job)
+    words = [format_.SERVER.format(model=shlex.quote(model), size=size)]
     if job.spec.parallelism.expert_parallel:
-        words.append(layout.format.EXPERT_PARALLEL.format(size=size))
-    return "\n".join([*comments, " ".join([*words, *map(shlex.quote, _flags(arguments))])])
+        words.append(format_.EXPERT_PARALLEL.format(size=size))
+    return " ".join([*words, *map(shlex.quote, _flags(arguments))])
 
 
 def _device(job: JobContext) -> Device:

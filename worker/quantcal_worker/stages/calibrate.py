@@ -1,6 +1,6 @@
 """The calibrate stage runs each unit that has no stored result yet through the model.
 
-While its replicas hold the source, they also measure it for verification.
+While its replicas hold the source, they also measure it for verification and the search.
 """
 
 from quantcal_api.spec import Spec
@@ -10,7 +10,7 @@ from quantcal_worker.calibration.runner import run_in_process, run_on_ray, track
 from quantcal_worker.calibration.units import AnyUnit
 from quantcal_worker.common import progress
 from quantcal_worker.engine.devices import check_gpus_here
-from quantcal_worker.verification.source_units import units_for_calibration
+from quantcal_worker.verification.source_units import search_tokens_left, units_for_calibration
 from quantcal_worker.workspace.context import JobContext
 
 
@@ -21,7 +21,8 @@ def calibrate(
     progress_port: int | None = None,
 ) -> None:
     job = JobContext.open(spec)
-    if not (uncalibrated := job.workspace.uncalibrated(job.plan)):
+    uncalibrated = job.workspace.uncalibrated(job.plan)
+    if not (uncalibrated or search_tokens_left(job)):
         # If only verification's units are left, its one replica runs them more cheaply.
         progress.say("Calibration is already stored")
         return

@@ -13,6 +13,7 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.plan.types import Device
 from quantcal_worker.planning.planner import PlannedJob, plan_job
 from quantcal_worker.verification.gate import needs_engines
+from quantcal_worker.verification.source_units import search_tokens_left
 
 
 def check(
@@ -33,9 +34,15 @@ def check(
 
 def summarize(job: PlannedJob) -> PlanSummary:
     """Returns the job's size, and which of its results are stored already."""
+    search_tokens = search_tokens_left(job)
+    size = job.layout.size_bytes if job.spec.quantization else None
     return job.plan.summary.replace(
-        calibrated=not job.workspace.uncalibrated(job.plan),
-        checkpoint_bytes=job.layout.size_bytes if job.spec.quantization else None,
+        calibrated=not (job.workspace.uncalibrated(job.plan) or search_tokens),
+        search_tokens=search_tokens,
+        search_round=len(job.search.rounds) if job.search else 0,
+        checkpoint_bytes=job.plan.search.most_bytes
+        if _may_change(job) and job.plan.search
+        else size,
         refines_on=job.plan.refinement.device
         if job.plan.refinement and has_to_write(job)
         else None,
@@ -46,7 +53,14 @@ def summarize(job: PlannedJob) -> PlanSummary:
 
 def has_to_write(job: PlannedJob) -> bool:
     model = ModelFolder.of(job)
-    return not model.output_dir.keeps_files(job.locks["model"]) or bool(model.unwritten())
+    if _may_change(job) or not model.output_dir.keeps_files(job.locks["model"]):
+        return True
+    return bool(model.unwritten())
+
+
+def _may_change(job: PlannedJob) -> bool:
+    """Tells whether a search may yet choose another checkpoint."""
+    return job.spec.searches and not (job.search and job.search.rounds[-1].passed is not None)
 
 
 def size_in_words(plan: PlanSummary) -> str:
@@ -70,7 +84,7 @@ def _check_output_is_available(job: PlannedJob) -> None:
 
 
 def _is_measured(job: PlannedJob) -> bool:
-    if not job.plan.verification:
+    if not job.plan.verification or _may_change(job):
         return False
     model = ModelFolder.of(job)
     return model.output_dir.keeps_files(job.locks["model"]) and not needs_engines(job, model)

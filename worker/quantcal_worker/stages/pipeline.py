@@ -1,5 +1,6 @@
 """Runs every stage of a job in order, from one machine. This is `quantcal run`."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -19,6 +20,7 @@ from quantcal_worker.stages.calibrate import calibrate
 from quantcal_worker.stages.merge import merge
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
+from quantcal_worker.stages.search import NextRoundError, search
 from quantcal_worker.stages.verify import verify
 
 
@@ -44,11 +46,16 @@ def _run_stages(spec: Spec, ray_address: str | None) -> None:
         ),
         Stage.CALIBRATE: partial(calibrate, spec, ray_address),
         Stage.MERGE: partial(merge, spec),
+        Stage.SEARCH: partial(search, spec, ray_address),
         Stage.QUANTIZE: partial(quantize, spec, gpu_is_optional=bool(ray_address)),
         Stage.VERIFY: partial(verify, spec, ray_address),
     }
-    for stage in stages_of(spec):
-        runners[stage]()
+    stages = deque(stages_of(spec))
+    while stages:
+        try:
+            runners[stages.popleft()]()
+        except NextRoundError:
+            stages += [Stage.QUANTIZE, Stage.VERIFY]
 
 
 def _fit_to_this_machine(spec: Spec) -> Spec:

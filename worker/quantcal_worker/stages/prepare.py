@@ -49,7 +49,9 @@ def open_or_prepare_again(spec: Spec) -> JobContext:
     Format version 1 stored no hashes and no quantization plan, so such a job is prepared again.
     """
     job = JobContext.open(spec)
-    is_current = job.plan.format_version > 1 and job.work.read_quantization_plan(job.plan.recipe)
+    is_current = job.plan.format_version > 1 and job.work.read_quantization_plan(
+        job.quantization_key
+    )
     return job if is_current else prepare_again(job)
 
 
@@ -78,11 +80,13 @@ def _store(job: PlannedJob) -> None:
         job.work.write_samples(plan, job.samples)
         job.work.make_partials_folder()
     if plan.verification and not job.is_measured:
-        ResultCache.open(job).write_rows(job.held_out)
+        ResultCache.open(job).write_rows(job.held_out, job.tasks.chunks)
     if plan.refinement and has_to_write(job):
-        job.work.write_refinement_rows(plan.refinement, job.refinement_rows)
+        job.work.write_rows(plan.refinement, job.refinement_rows)
+    if plan.search and not job.search:
+        job.work.write_rows(plan.search, job.search_rows)
     if job.spec.quantization:
-        job.work.write_quantization_plan(plan.recipe, job.layout.plan)
+        job.work.write_quantization_plan(job.quantization_key, job.layout.plan)
     job.work.write_plan(plan)
 
 

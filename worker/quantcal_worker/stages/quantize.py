@@ -13,7 +13,6 @@ from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.checkpoint.refining import segments_of, write_refined
 from quantcal_worker.checkpoint.writer import Writer
 from quantcal_worker.common import progress
-from quantcal_worker.common.damage import missing_input
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.devices import check_driver_here, why_too_old
 from quantcal_worker.quantization.algorithms import ALGORITHMS
@@ -39,6 +38,8 @@ def quantize(spec: Spec, index: int | None = None, *, gpu_is_optional: bool = Fa
     elif spec.engine.device != "cpu" and (why := why_too_old()):
         progress.warn(f"{why}. The checkpoint is quantized on the CPU")
     job = open_or_prepare_again(spec)
+    if spec.searches and not job.search:
+        raise StageError(Cause.STAGE_OUT_OF_ORDER, "no schemes are chosen: run `quantcal search`")
     was_staged = job.workspace.staged_outputs(job.plan)
     try:
         _quantize(job, share)
@@ -133,9 +134,7 @@ def _write_shards(
             "the checkpoint was planned to be refined on a GPU, and this machine has none. Run the "
             "stage where there is one, or set quantization.refine to disabled",
         )
-    if (rows := job.work.read_refinement_rows(refinement)) is None:
-        raise missing_input(f"{job.work.folder.uri}/units")
-    return write_refined(writer, refinement, rows, shards, compute)
+    return write_refined(writer, refinement, job.work.read_rows(refinement), shards, compute)
 
 
 def _shards_of(job: JobContext, share: slice) -> list[Shard]:

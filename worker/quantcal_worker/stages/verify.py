@@ -8,12 +8,13 @@ from quantcal_api.stages import Stage
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.plan.types import SearchRecord
 from quantcal_worker.report.assemble import assemble_verified
 from quantcal_worker.report.files import write_report
 from quantcal_worker.stages.prepare import open_or_prepare_again, prepare_again
 from quantcal_worker.stages.publish import publish
+from quantcal_worker.stages.search import NextRoundError, judge_round
 from quantcal_worker.verification.gate import needs_engines, verify_checkpoint
-from quantcal_worker.verification.ignore_advice import suggest_ignore
 from quantcal_worker.verification.launcher import Launcher
 from quantcal_worker.verification.result_cache import ResultCache
 from quantcal_worker.workspace.context import JobContext
@@ -36,6 +37,8 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
         raise StageError(Cause.INVALID_SPEC, "the job has no checkpoint, or turns verification off")
     job = open_or_prepare_again(spec)
     plan, workspace, model = job.plan, job.workspace, ModelFolder.open(job)
+    if job.search and job.search.rounds[1:] and _awaits_quantize(job.search, model):
+        raise NextRoundError(job.search)
     if not (model.require_lock().hashes or model.is_published):
         raise StageError(
             Cause.STAGE_OUT_OF_ORDER, f"{model.folder.uri} is incomplete: run `quantcal quantize`"
@@ -49,7 +52,8 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
     ):
         result = verify_checkpoint(job, model, launcher)
     model.output_dir.update_lock(model.run_id, damaged=result.damaged)
-    report = assemble_verified(job, model, result, suggest_ignore(job, result))
+    job = judge_round(job, model, result)
+    report = assemble_verified(job, model, result)
     if not result.failures:
         model.record_hashes(result.hashes)
         publish(job, report, model)
@@ -58,6 +62,10 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
     workspace.reject(plan)
     kind = _DamagedCheckpointError if result.damaged and model.may_rewrite else RejectedError
     raise kind(result.failures[0].cause, "; ".join(each.message for each in result.failures))
+
+
+def _awaits_quantize(record: SearchRecord, model: ModelFolder) -> bool:
+    return record.rounds[-1].passed is None and bool(model.unwritten())
 
 
 def _metered(job: JobContext) -> AbstractContextManager[None]:

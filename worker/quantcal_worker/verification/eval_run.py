@@ -33,8 +33,7 @@ class EngineMode:
 
 
 def _one_row_a_pass(config: EngineConfig, run: "EvalRun") -> Arguments:
-    baseline = run.planned.baseline
-    return arguments.to_predict(config, max(baseline.lengths), baseline.images)
+    return arguments.to_predict(config, run.planned.baseline)
 
 
 PREDICTING: Final = EngineMode("Loading", _one_row_a_pass, has_probes=True)

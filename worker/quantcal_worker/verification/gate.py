@@ -13,8 +13,9 @@ from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.engine.failures import LoadError, NoKernelError
 from quantcal_worker.engine.gpu_capability import UnfitGpuError, unservable_message
-from quantcal_worker.model.config import CONFIG
+from quantcal_worker.model.config import CARD, CONFIG
 from quantcal_worker.model.hashes import Stamp
+from quantcal_worker.quantization.layout import PUBLISHED_LAST
 from quantcal_worker.statistics.ranges import Ranges
 from quantcal_worker.verification.audit import audit, damage_failure, file_hashes
 from quantcal_worker.verification.eval_run import EvalRun
@@ -33,10 +34,10 @@ def verify_checkpoint(
     job: JobContext, model: ModelFolder, launcher: Launcher
 ) -> VerificationResult:
     lock, before = model.require_lock(), _stamps(model)
-    names, config = [name for name in lock.files if name != CONFIG], {CONFIG: model.config_hash}
+    names, config = [n for n in lock.files if n not in PUBLISHED_LAST], {CONFIG: model.config_hash}
     # A checkpoint of format version 1 has no hashes. Its side files are still the source's.
-    copied = model.layout.side_files
-    written = {name: job.plan.source_files[name].sha256 for name in copied if name in names}
+    copied = model.layout.copies
+    written = {n: job.plan.source_files[copied[n]].sha256 for n in copied if n in names}
     written |= {name: lock.hashes[name] for name in names if name in lock.hashes}
     run = _first_run(job, written | config, digest(model.folder.uri, before)[:32])
     _, pending = gather_results(run)
@@ -58,7 +59,8 @@ def verify_checkpoint(
 
 def needs_engines(job: JobContext, model: ModelFolder) -> bool:
     """Trusts the recorded hashes, since a file that differs from its hash fails with no engine."""
-    _, pending = gather_results(_first_run(job, model.require_lock().hashes))
+    hashes = {name: each for name, each in model.require_lock().hashes.items() if name != CARD}
+    _, pending = gather_results(_first_run(job, hashes))
     return bool(pending or model.unwritten())
 
 
@@ -69,7 +71,7 @@ def _first_run(job: JobContext, hashes: dict[str, str], copy_key: str = "") -> E
 
 def _stamps(model: ModelFolder) -> dict[str, Stamp]:
     present, names = model.folder.files(recursive=True), model.require_lock().files
-    return {name: Stamp.of(present[name]) for name in names if name in present}
+    return {name: Stamp.of(present[name]) for name in names if name in present and name != CARD}
 
 
 def _audit_and_evaluate(

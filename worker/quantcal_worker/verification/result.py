@@ -1,16 +1,23 @@
 """Gathers the evaluations' stored results, and judges them by the job's limits."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from pydantic import ValidationError
 
 from quantcal_api.base import ApiModel
-from quantcal_api.outcome import Failure
+from quantcal_api.outcome import Cause, Failure
 from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluations import EVALUATIONS, evaluations_of
 from quantcal_worker.verification.evaluations.base import Evaluation, Result
 from quantcal_worker.verification.evaluator import Measurement, measurement_key
+
+_LOSSES: Final = (
+    Cause.KL_TOO_HIGH,
+    Cause.PERPLEXITY_TOO_HIGH,
+    Cause.RECOVERY_TOO_LOW,
+    Cause.DRAFT_COLLAPSED,
+)
 
 
 @dataclass
@@ -18,6 +25,8 @@ class VerificationResult:
     failures: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     results: dict[type[Evaluation[Any]], ApiModel] = field(default_factory=dict)
+    overshoot: float = 0
+    """The largest ratio of a loss to its limit, among those that larger schemes mend."""
     run: EvalRun | None = None
     """How the checkpoint was loaded. It is None if the checkpoint failed before that."""
     input_rounding: str | None = None
@@ -26,6 +35,11 @@ class VerificationResult:
     """The SHA-256 of each file that was judged."""
     damaged: list[str] = field(default_factory=list)
     """The files that are not as they were written."""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the checkpoint works, and at worst loses more than its limits allow."""
+        return all(each.cause in _LOSSES for each in self.failures)
 
     def of(self, evaluation: type[Evaluation[Result]]) -> Result | None:
         return cast("Result | None", self.results.get(evaluation))
@@ -64,4 +78,5 @@ def _add_stored(result: VerificationResult, run: EvalRun) -> bool:
             return False
         result.results[type(evaluation)] = figures
         result.failures += evaluation.judge(figures)
+        result.overshoot = max(result.overshoot, evaluation.overshoot(figures))
     return True

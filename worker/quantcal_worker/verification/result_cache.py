@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from typing import Final, Self, TypeVar
 
 import numpy as np
-from pydantic import RootModel
+from pydantic import BaseModel, RootModel
 
 from quantcal_api.base import ApiModel
+from quantcal_worker.common.damage import missing_input
 from quantcal_worker.common.digests import digest
 from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.plan.types import Baseline
 from quantcal_worker.storage import Folder
+from quantcal_worker.storage.backend import parallel_map
+from quantcal_worker.tasks.requests import Request, Requests
 from quantcal_worker.workspace.context import JobContext
 from quantcal_worker.workspace.image_store import IMAGES, ImageStore
 from quantcal_worker.workspace.work import whole_tensor_files
 
-_Model = TypeVar("_Model", bound=ApiModel)
+_Model = TypeVar("_Model", bound=BaseModel)
 
 ROWS: Final = "rows.json"
 
@@ -38,7 +41,10 @@ class ResultCache:
         folder = job.work.folder / "verification" / digest(planned.baseline)[:32]
         return cls(folder, planned.baseline, digest(hashes, planned)[:32])
 
-    def write_rows(self, rows: Sequence[Sample]) -> None:
+    def write_rows(self, rows: Sequence[Sample], requests: Mapping[str, list[Request]]) -> None:
+        """Stores the held-out rows, and the tasks' requests by file. The rows come last."""
+        contents = (Requests(each).model_dump_json().encode() for each in requests.values())
+        parallel_map(self.folder.write, requests, contents)
         self._images.write("rows", rows)
         self.folder.write(ROWS, json.dumps([row.ids.tolist() for row in rows]).encode())
 
@@ -66,6 +72,13 @@ class ResultCache:
 
     def write(self, key: str, result: ApiModel) -> None:
         self.folder.write(self.file_of(key), result.model_dump_json().encode())
+
+    def require(self, file: str, model: type[_Model]) -> _Model:
+        """Reads a file that an earlier step stored. A damaged one goes, to be made again."""
+        if (found := self.folder.read_model(file, model)) is None:
+            self.folder.delete([file])
+            raise missing_input(f"{self.folder.uri}/{file}")
+        return found
 
     def read(self, key: str, model: type[_Model]) -> _Model | None:
         """Returns None if the result is missing or damaged."""

@@ -1,4 +1,4 @@
-"""Cuts what the evaluations need of the source into units, which any engine of the source can run.
+"""Cuts what the evaluations and the search need of the source into units for any of its engines.
 
 Calibration's replicas run them, so that the source is loaded once. Verification runs any that are
 left: a job may have no calibration, or one that was interrupted.
@@ -7,13 +7,14 @@ left: a job may have no calibration, or one that was interrupted.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from quantcal_worker.common.packing import pack
 from quantcal_worker.storage.backend import parallel_map
 from quantcal_worker.verification.eval_run import EvalRun
 from quantcal_worker.verification.evaluations import evaluations_of
-from quantcal_worker.verification.evaluations.base import Evaluation
+from quantcal_worker.verification.evaluations.base import SourceMeasurement
+from quantcal_worker.verification.sensitivity import Sensitivities
 from quantcal_worker.workspace.context import JobContext
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class SourceUnit:
 
     index: int
     run: EvalRun
-    kind: type[Evaluation[Any]]
+    kind: type[SourceMeasurement]
     files: Mapping[str, int]
     """The tokens that are run for each file."""
 
@@ -45,17 +46,33 @@ class SourceUnit:
         parallel_map(self.run.cache.folder.write, results, results.values())
 
 
+def source_run(job: JobContext) -> EvalRun:
+    return EvalRun(job, scales={}, hashes={}, copy_key="", subject="source")
+
+
 def missing_units(run: EvalRun) -> list[SourceUnit]:
     """Returns the units whose files the cache lacks. They are numbered on from calibration's."""
-    indexes, most = count(len(run.job.plan.units)), run.job.spec.engine.max_batched_tokens
-    return [
-        SourceUnit(next(indexes), run, type(evaluation), dict(files))
-        for evaluation in evaluations_of(run)
-        for files in pack(evaluation.missing_source_files().items(), lambda file: file[1], most)
-    ]
+    return _units(run, [*evaluations_of(run), Sensitivities(run)])
 
 
 def units_for_calibration(job: JobContext) -> list[SourceUnit]:
-    """Returns nothing for a job that is measured already, since `prepare` then stores no rows."""
-    run = EvalRun(job, scales={}, hashes={}, copy_key="", subject="source")
-    return missing_units(run) if job.plan.evaluates_source and run.cache.rows() else []
+    """A job that is measured already has none, since `prepare` then stores no rows."""
+    run = source_run(job)
+    if job.plan.evaluates_source and run.cache.rows():
+        return missing_units(run)
+    return _units(run, [Sensitivities(run)]) if job.plan.search else []
+
+
+def search_tokens_left(job: JobContext) -> int:
+    if not job.plan.search:
+        return 0
+    return sum(Sensitivities(source_run(job)).missing_source_files().values())
+
+
+def _units(run: EvalRun, measurements: list[SourceMeasurement]) -> list[SourceUnit]:
+    indexes, most = count(len(run.job.plan.units)), run.job.spec.engine.max_batched_tokens
+    return [
+        SourceUnit(next(indexes), run, type(measurement), dict(files))
+        for measurement in measurements
+        for files in pack(measurement.missing_source_files().items(), lambda file: file[1], most)
+    ]

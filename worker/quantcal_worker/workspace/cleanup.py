@@ -16,7 +16,8 @@ from quantcal_worker.storage.backend import parallel_map
 
 _REFERENCES: Final = "pins"
 _DELETABLE: Final = re.compile(
-    r"([0-9a-f]{64})/((units|partials)/.+|verification/\w+/(rows\.json|images/.+|.+\.safetensors))"
+    r"([0-9a-f]{64})/((units|partials)/.+"
+    r"|verification/\w+/(rows\.json|task-.+|images/.+|.+\.safetensors))"
 )
 """The source's predictions are deleted too, because they reveal the held-out rows."""
 

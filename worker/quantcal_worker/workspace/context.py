@@ -1,5 +1,6 @@
 """Defines the context that each stage opens once, and passes to whatever it calls."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -7,11 +8,13 @@ from typing import TYPE_CHECKING, Self
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common.damage import DamagedWorkError
+from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.hashes import Stamp, hash_files
 from quantcal_worker.model.identity import code_files, identity_in_format_1, model_identity
 from quantcal_worker.model.source import SourceModel
-from quantcal_worker.plan.types import Plan
+from quantcal_worker.plan.types import Plan, SearchRecord
+from quantcal_worker.workspace.output_dir import is_same_run
 from quantcal_worker.workspace.work import WorkDir
 from quantcal_worker.workspace.workspace import Workspace
 
@@ -43,12 +46,29 @@ class JobContext:
         return self.workspace.work(self.plan.fingerprint)
 
     @cached_property
+    def search(self) -> SearchRecord | None:
+        """The search's record, once it has chosen. Its last round is the checkpoint's."""
+        if not self.plan.search:
+            return None
+        lock = self.workspace.output_dir(self.plan, "model").read_lock()
+        is_own = is_same_run(lock, self.workspace.run_id(self.plan, "model"))
+        return lock.search if lock and is_own else None
+
+    @property
+    def quantization_key(self) -> str:
+        """The name under which the checkpoint's quantization plan is stored."""
+        return self.key_for(self.search.rounds[-1].schemes if self.search else {})
+
+    def key_for(self, chosen: Mapping[str, str]) -> str:
+        return digest(self.plan.recipe, chosen) if chosen else self.plan.recipe
+
+    @cached_property
     def layout(self) -> "Layout":
         """The checkpoint's layout, as the stored quantization plan gives it."""
         # This imports torch, which is slow, and which not every process needs.
         from quantcal_worker.quantization.layout import Layout
 
-        if (quantization := self.work.read_quantization_plan(self.plan.recipe)) is None:
+        if (quantization := self.work.read_quantization_plan(self.quantization_key)) is None:
             raise DamagedWorkError(
                 Cause.STAGE_OUT_OF_ORDER,
                 f"{self.work.folder.uri} has no quantization plan, or a damaged one: run "

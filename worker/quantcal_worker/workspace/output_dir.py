@@ -14,7 +14,7 @@ from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.model.config import CONFIG
 from quantcal_worker.model.loader_files import affects_loading
-from quantcal_worker.plan.types import OutputKind, RunId, lock_file
+from quantcal_worker.plan.types import OutputKind, RunId, SearchRecord, lock_file
 from quantcal_worker.statistics.file_names import MANIFEST, STATISTICS
 from quantcal_worker.storage import Folder
 
@@ -55,7 +55,8 @@ class OutputLock(RunId):
     extras: list[str] = Field(default_factory=list)
     """Files that format version 1 published and no loader needs. Their user may delete them."""
     damaged: list[str] = Field(default_factory=list)
-    """The files that verification found to differ from their hashes."""
+    """The files that verification found to differ from their hashes, or that a search changes."""
+    search: SearchRecord | None = None
     switch: PendingSwitch | None = None
 
 

@@ -5,6 +5,7 @@ counts as missing, and is made again.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
@@ -13,7 +14,7 @@ import safetensors.numpy
 
 from quantcal_worker.common.damage import missing_input
 from quantcal_worker.dataset.sample import Sample, TokenIds, token_digest
-from quantcal_worker.plan.types import Plan, Refinement, Unit
+from quantcal_worker.plan.types import Plan, Refinement, SearchPlan, Unit
 from quantcal_worker.quantization.plan import QuantizationPlan
 from quantcal_worker.statistics import codec
 from quantcal_worker.statistics.observation import Statistics
@@ -44,11 +45,11 @@ class WorkDir:
     def delete_plan(self, request: str) -> None:
         self.folder.delete([_plan_file(request)])
 
-    def write_quantization_plan(self, recipe: str, plan: QuantizationPlan) -> None:
-        self.folder.write(f"quantization-{recipe}.json", plan.model_dump_json().encode())
+    def write_quantization_plan(self, key: str, plan: QuantizationPlan) -> None:
+        self.folder.write(f"quantization-{key}.json", plan.model_dump_json().encode())
 
-    def read_quantization_plan(self, recipe: str) -> QuantizationPlan | None:
-        return self.folder.read_model(f"quantization-{recipe}.json", QuantizationPlan)
+    def read_quantization_plan(self, key: str) -> QuantizationPlan | None:
+        return self.folder.read_model(f"quantization-{key}.json", QuantizationPlan)
 
     def write_samples(self, plan: Plan, samples: Sequence[Sample]) -> None:
         remaining, files = iter(samples), {}
@@ -73,19 +74,18 @@ class WorkDir:
             raise missing_input(f"{self._images.folder.uri}/{unit.index}.json")
         return samples
 
-    def write_refinement_rows(self, refinement: Refinement, rows: Sequence[Sample]) -> None:
+    def write_rows(self, planned: Refinement | SearchPlan, rows: Sequence[Sample]) -> None:
         content = safetensors.numpy.save({"ids": np.concatenate([row.ids for row in rows])})
-        (self.folder / "units").write(_rows_file(refinement), content)
+        (self.folder / "units").write(_rows_file(planned), content)
 
-    def read_refinement_rows(self, refinement: Refinement) -> list[TokenIds] | None:
-        try:
-            ids = safetensors.numpy.load((self.folder / "units").read(_rows_file(refinement)))[
-                "ids"
-            ]
-        except (FileNotFoundError, safetensors.SafetensorError):
-            return None
-        rows = np.split(ids, list(accumulate(refinement.lengths[:-1])))
-        return rows if token_digest(map(Sample, rows)) == refinement.tokens else None
+    def read_rows(self, planned: Refinement | SearchPlan) -> list[TokenIds]:
+        folder, file = self.folder / "units", _rows_file(planned)
+        with suppress(FileNotFoundError, safetensors.SafetensorError):
+            ids = safetensors.numpy.load(folder.read(file))["ids"]
+            rows = np.split(ids, list(accumulate(planned.lengths[:-1])))
+            if token_digest(map(Sample, rows)) == planned.tokens:
+                return rows
+        raise missing_input(f"{folder.uri}/{file}")
 
     @property
     def _images(self) -> ImageStore:
@@ -137,8 +137,8 @@ def _plan_file(request: str) -> str:
     return f"plan-{request}.json"
 
 
-def _rows_file(refinement: Refinement) -> str:
-    return f"refinement-{refinement.tokens}.safetensors"
+def _rows_file(planned: Refinement | SearchPlan) -> str:
+    return f"rows-{planned.tokens}.safetensors"
 
 
 def _file(unit: Unit) -> str:

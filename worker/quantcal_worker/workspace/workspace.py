@@ -11,6 +11,7 @@ from quantcal_api.outcome import Cause
 from quantcal_api.spec import Spec
 from quantcal_worker.common.digests import digest
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.model.config import CARD
 from quantcal_worker.model.origin import FolderOrigin
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.plan.types import OutputKind, Plan, RunId, Unit, request_digest
@@ -69,6 +70,10 @@ class Workspace:
         return RunId(fingerprint=plan.fingerprint, recipe=recipe)
 
     def new_lock(self, plan: Plan, kind: OutputKind, files: list[str]) -> OutputLock:
+        """A README that no job wrote is somebody's own, so the job writes no card over it."""
+        live = self.dirs[kind].live
+        if CARD in files and CARD in live.folder.files() and CARD not in live.replaceable():
+            files = [name for name in files if name != CARD]
         return OutputLock(
             **dict(self.run_id(plan, kind)), alias=plan.alias, files=files, state="pending"
         )

@@ -14,6 +14,7 @@ RUNNING = {
     Phase.PROVISIONING: "ray",
     Phase.CALIBRATING: "calibrate",
     Phase.MERGING: "merge",
+    Phase.SEARCHING: "search",
     Phase.QUANTIZING: "quantize",
     Phase.VERIFYING: "verify",
 }
@@ -31,7 +32,7 @@ def health(job):
 
 
 def job_in(phase):
-    world = World(quantization={"scheme": "fp8-static"})
+    world = World(quantization={"scheme": "fp8-static", "search": {}})
     world.advance_to(None if phase == Phase.SUCCEEDED else RUNNING.get(phase, "calibrate"))
     if phase == Phase.SUSPENDED:
         world.edit(suspend=True)

@@ -339,6 +339,7 @@ def test_kueue_s_label_goes_on_every_workload_but_the_driver_and_on_no_pod():
         "ray": "gpus",
         "calibrate": None,
         "merge": "all",
+        "search": "all",
         "quantize": "all",
         "verify": "gpus",
     }

@@ -7,8 +7,8 @@ from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.samples import samples_after
 from quantcal_worker.dataset.tokens import Encoder
 from quantcal_worker.model.source import SourceModel
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.models import write_tiny_model
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ from quantcal_api.spec import Spec
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.samples import read_samples
 from quantcal_worker.model.source import SourceModel
+from tests.support.byte_tokenizer import BOS, ids_of, write_tokenizer
 from tests.support.saving import jsonl
-from tests.unit.worker.dataset.tiny import BOS, ids_of, write_tokenizer
 
 EOS, PAD, RESERVED = 257, 258, 259
 TEXT = [10, 11, 11, 12]

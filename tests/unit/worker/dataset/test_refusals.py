@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from quantcal_api.spec import Dataset, HeldOut
 from quantcal_worker.dataset import limits
+from tests.support.byte_tokenizer import ids_of
 from tests.support.jobs import write_job
 from tests.support.saving import array, jsonl, parquet, table, zstd
-from tests.unit.worker.dataset.tiny import ids_of
 
 GOOD = {"text": "fine"}
 HI = [{"role": "user", "content": "Hi"}]

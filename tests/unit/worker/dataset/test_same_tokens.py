@@ -10,8 +10,8 @@ import pyarrow
 import pytest
 
 from quantcal_worker.dataset.readers import json_values
+from tests.support.byte_tokenizer import BOS, ids_of
 from tests.support.saving import array, as_text, jsonl, parquet, table, zstd
-from tests.unit.worker.dataset.tiny import BOS, ids_of
 
 SYSTEM = "Be brief; be kind."
 PAIRS = [

@@ -9,10 +9,10 @@ from quantcal_worker.model.source import SourceModel
 from quantcal_worker.planning import rows
 from quantcal_worker.planning.shared_prefixes import SharedStarts
 from quantcal_worker.stages.check import check
+from tests.support.byte_tokenizer import ids_of, write_tokenizer
 from tests.support.jobs import load_spec, write_job
 from tests.support.rows import token_rows, write_rows
 from tests.support.stored import prepare_and_merge
-from tests.unit.worker.dataset.tiny import ids_of, write_tokenizer
 
 ROWS = token_rows([41] * 100)
 """Each has 40 predicted tokens, so 26 of them reach 1,024."""

@@ -12,10 +12,10 @@ from quantcal_worker.model.tensor_parallel import check_tensor_parallel
 from quantcal_worker.planning.rows import choose_rows
 from quantcal_worker.stages.check import check
 from tests.support import breaking
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.jobs import LENGTHS, load_spec
 from tests.support.models import write_tiny_model
 from tests.support.rows import token_rows, write_token_rows
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 
 def planned(path):

@@ -8,10 +8,10 @@ import torch
 import yaml
 
 from benchmarks.angelslim_peer import empty_stats, hooks
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.families import EXPERTS, HEAD_SIZE, KV_HEADS, LAYERS
 from tests.support.models import write_tiny_model, written_tensors
 from tests.support.written import PLAIN
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 FP8 = {"scheme": "fp8-static"} | PLAIN
 RANGE = {"min": -1, "max": 2}

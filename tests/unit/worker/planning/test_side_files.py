@@ -43,7 +43,9 @@ def choose(job):
 def test_a_folder_publishes_what_loaders_read_and_lists_the_rest(tmp_path, model, choose):
     put(model, NEEDED + PRIVATE)
     folder = write_checkpoint(tmp_path / "job", model, **FP8).folder
-    assert [name for name in NEEDED + PRIVATE if (folder / name).exists()] == NEEDED
+    assert (folder / "README.md").read_text() != (model / "README.md").read_text()
+    present = [name for name in NEEDED + PRIVATE if (folder / name).exists()]
+    assert present == [*NEEDED, "README.md"]
     assert choose().left_out == sorted(PRIVATE)
 
 

@@ -6,11 +6,11 @@ import pytest
 from pydantic import ValidationError
 
 from quantcal_api.spec import Spec
+from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.injected import LOOSE
 from tests.support.jobs import report_in, without_lock, write_spec
 from tests.support.specs import MINIMAL_SPEC, NEED_A_DATASET
 from tests.support.written import PLAIN
-from tests.unit.worker.dataset.tiny import write_tokenizer
 
 
 @pytest.fixture

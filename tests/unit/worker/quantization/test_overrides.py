@@ -68,6 +68,14 @@ def test_an_override_quantizes_what_routed_experts_alone_would_leave(tmp_path, m
     assert outside == {f"{layer}.self_attn.o_proj" for layer in (LAYER_0, LAYER_1)}
 
 
+def test_the_group_size_serves_an_override_too(tmp_path, model):
+    written = write_checkpoint(
+        tmp_path, model, scheme="fp8-dynamic", groupSize=32, overrides=rules(("o_proj", "w4a16"))
+    )
+
+    assert written.tensors[f"{LAYER_0}.self_attn.o_proj.weight_scale"].shape == (128, 128 // 32)
+
+
 def test_only_the_inputs_of_modules_that_gain_by_it_are_smoothed(tmp_path, model):
     written = write_checkpoint(
         tmp_path, model, scheme="fp8-dynamic", overrides=rules(("mlp", "w4a16"))

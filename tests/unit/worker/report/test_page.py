@@ -4,9 +4,8 @@ import re
 import pytest
 import yaml
 
-from quantcal_api.spec import KvSearch
+from quantcal_api.spec import KvSearch, Quantization
 from quantcal_worker.report.calibration import read_figures
-from quantcal_worker.report.contents import Advice
 from quantcal_worker.report.page import render
 from quantcal_worker.verification.evaluations.block_errors import BlockError
 from tests.support import calibrations, reports
@@ -61,12 +60,11 @@ def test_an_emulated_checkpoint_is_not_said_to_have_been_served():
     assert "vLLM served" not in text
 
 
-def test_the_ignore_snippet_parses_back_to_the_same_rules():
-    rules = ["*.gate", r"re:.*\.3\..*", "no", "a: b # c", "it's", "1.0", reports.MARKUP]
-    page = render(reports.failed(advice=Advice(ignore=rules)))
-    snippet = html.unescape(re.search('<pre id="ignore">(.*?)</pre>', page, re.DOTALL)[1])
+def test_the_advice_is_a_block_that_a_job_accepts():
+    snippet = re.search('<pre id="snippet">(.*?)</pre>', render(reports.failed()), re.DOTALL)[1]
+    block = yaml.safe_load(html.unescape(snippet))["quantization"]
 
-    assert yaml.safe_load(snippet) == {"quantization": {"ignore": rules}}
+    assert Quantization(scheme="fp8-static", **block).candidates == ["unquantized"]
 
 
 @pytest.mark.parametrize("search", [None, KvSearch(min_multiplier=1, steps=1)])

@@ -83,10 +83,9 @@ def test_a_stricter_limit_fails_with_no_engine_and_withdraws_nothing(run, engine
     assert "an earlier job published this" in report["notes"][0]
 
 
-def test_the_advice_ignores_the_fewest_blocks_that_would_do(run):
-    worst, second = "model.layers.1.mlp", "model.layers.0.mlp"
-    advised = [run(maxKl=most)[1]["advice"]["ignore"] for most in (0.05, 0.02, 0, 1)]
-    assert advised == [["o_proj", worst], ["o_proj", worst, second], [], []]
+def test_only_a_checkpoint_over_a_limit_is_advised_to_search(run):
+    advised = [run(maxKl=most)[1]["advice"]["search"] for most in (0.05, 1)]
+    assert advised == [{"candidates": ["unquantized"], "maxSize": None}, None]
 
 
 def test_a_checkpoint_that_has_no_kernel_fails(run, engines):

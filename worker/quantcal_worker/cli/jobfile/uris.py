@@ -17,6 +17,7 @@ _FIELDS = (
     ("model", "uri"),
     ("dataset", "uri"),
     ("verification", "dataset", "uri"),
+    ("verification", "task_path"),
     ("calibration", "from_"),
     ("output", "uri"),
     ("output", "calibration_uri"),

@@ -2,13 +2,14 @@
 
 import gc
 import sys
+from collections import defaultdict
 from typing import Any
 
 import torch
 from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu import model_runner
-from vllm.v1.worker.gpu.sample import gumbel, sampler
+from vllm.v1.worker.gpu.sample import gumbel, logprob, sampler
 
 from quantcal_worker.engine.cpu.delta_net import replace_core
 from quantcal_worker.engine.cpu.experts import register_experts
@@ -33,6 +34,9 @@ class TorchCpuWorker(CPUWorker):
 
             replace_indexer()
         sampler.gumbel_sample = _sample
+        # Interpreted, these two kernels take far longer than the model.
+        logprob.compute_token_logprobs = _log_probabilities
+        logprob._ranks_kernel = defaultdict(lambda: _count_ranks)
         # Hybrid models clear each new cache block, by default with an interpreted Triton kernel.
         model_runner.KVBlockZeroer = CPUKVBlockZeroer
         super().__init__(vllm_config, *args, **kwargs)
@@ -59,3 +63,19 @@ def _sample(
         return logits.argmax(-1)
     sampled: torch.Tensor = gumbel.gumbel_sample(logits, requests, temperatures, *args, **kw)
     return sampled
+
+
+def _log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return logits.float().log_softmax(-1).gather(1, tokens.long())
+
+
+def _count_ranks(
+    ranks: torch.Tensor,
+    logits: torch.Tensor,
+    _stride: int,
+    tokens: torch.Tensor,
+    *_: Any,
+    **__: Any,
+) -> None:
+    """Stands in for a Triton kernel, which is indexed by its grid and then called."""
+    ranks.copy_((logits >= logits.gather(1, tokens.long()[:, None])).sum(1))

@@ -192,16 +192,20 @@ def _targets(plan: QuantizationPlan) -> dict[QuantizationScheme, list[str]]:
     others = [each for name, each in plan.modules.items() if not experts_of(name)]
     [(usual, _)] = Counter([each.scheme for each in others] or experts.values()).most_common(1)
     targets = defaultdict[QuantizationScheme, list[str]](list)
-    if len(set(experts.values())) == 1:
-        targets[experts.popitem()[1]].append(_ROUTED_EXPERTS)
+    if len(kinds := set(experts.values())) == 1:
+        targets[kinds.pop()] += [] if usual in experts.values() else [_ROUTED_EXPERTS]
     else:
-        for name, scheme in experts.items():
+        # transformers reads all experts in the first of these schemes. It would take wider values
+        # for narrower ones in silence, and fails the other way round.
+        for name, scheme in sorted(experts.items(), key=lambda e: -e[1].weights.dtype.num_bits):
             targets[scheme] += map(_everything_in, decoder_spellings(name))
             targets[scheme] += plan.aliases.get(name, ())
     for module in others:
         names = dict.fromkeys([*module.members, *plan.aliases.get(module.name, [module.name])])
-        targets[module.scheme] += (each for name in names for each in decoder_spellings(name))
-    return {**targets, usual: ["Linear"]}
+        if module.scheme != usual:
+            targets[module.scheme] += (each for name in names for each in decoder_spellings(name))
+    targets[usual].append("Linear")
+    return targets
 
 
 def _everything_in(module: str) -> str:

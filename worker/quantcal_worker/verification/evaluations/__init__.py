@@ -8,11 +8,13 @@ from quantcal_worker.verification.evaluations.block_errors import BlockErrors
 from quantcal_worker.verification.evaluations.held_out import HeldOutAccuracy
 from quantcal_worker.verification.evaluations.loaded_scales import LoadedScales
 from quantcal_worker.verification.evaluations.serving_speed import ServingSpeed
+from quantcal_worker.verification.evaluations.task_scores import TaskScores
 
 EVALUATIONS: Final[list[type[Evaluation[Any]]]] = [
     LoadedScales,
     HeldOutAccuracy,
     BlockErrors,
+    TaskScores,
     ServingSpeed,
 ]
 """They run and are judged in this order, which puts a cause before its symptoms."""

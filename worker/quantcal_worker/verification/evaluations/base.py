@@ -21,15 +21,28 @@ if TYPE_CHECKING:
 Result = TypeVar("Result", bound=ApiModel)
 
 
-class Evaluation(ABC, Generic[Result]):
+class SourceMeasurement:
     """The `measure_` methods run beside the engine, and the others in the stage's own process."""
-
-    RESULT: type[Result]
-    MODE: ClassVar[EngineMode] = PREDICTING
-    """How vLLM is started. The evaluations of one mode share one engine of each model."""
 
     def __init__(self, run: EvalRun) -> None:
         self.run, self.cache = run, run.cache
+
+    def missing_source_files(self) -> dict[str, int]:
+        """Returns the files of `measure_source` that the cache lacks, and the tokens of each."""
+        return {}
+
+    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
+        """Returns one of the cache's files from the source's engine.
+
+        Data derived from prompts must be stored as safetensors, which the clean-up deletes.
+        """
+        raise NotImplementedError
+
+
+class Evaluation(SourceMeasurement, ABC, Generic[Result]):
+    RESULT: type[Result]
+    MODE: ClassVar[EngineMode] = PREDICTING
+    """How vLLM is started. The evaluations of one mode share one engine of each model."""
 
     @cached_property
     def rows(self) -> list[Sample]:
@@ -50,17 +63,6 @@ class Evaluation(ABC, Generic[Result]):
         """Returns why this evaluation is skipped, for the report, or None if it runs."""
         return None
 
-    def missing_source_files(self) -> dict[str, int]:
-        """Returns the files of `measure_source` that the cache lacks, and the tokens of each."""
-        return {}
-
-    def measure_source(self, engine: "EvalEngine", file: str) -> bytes:
-        """Returns one of the cache's files that the checkpoint will be compared with.
-
-        Data derived from prompts must be stored as safetensors, which the clean-up deletes.
-        """
-        raise NotImplementedError
-
     @abstractmethod
     def measure_checkpoint(self, engine: "EvalEngine") -> Result:
         """Returns figures that do not depend on the job's limits, so that those may change."""
@@ -68,3 +70,12 @@ class Evaluation(ABC, Generic[Result]):
     def judge(self, result: Result) -> list[Failure]:
         """Returns the reasons not to publish the checkpoint."""
         return []
+
+    def overshoot(self, result: Result) -> float:
+        """Returns the largest ratio of a loss to its limit, of those that larger schemes mend."""
+        return 0
+
+
+def ratio(loss: float, limit: float) -> float:
+    """A limit may be zero, and the result must stay finite, since it is stored as JSON."""
+    return loss / max(limit, 1e-12)

@@ -4,7 +4,11 @@ import pytest
 
 from quantcal_api.outcome import Accuracy
 from quantcal_api.schemes import PRESETS, Limits
-from quantcal_worker.verification.evaluations.held_out import Accuracies, check_limits
+from quantcal_worker.verification.evaluations.held_out import (
+    Accuracies,
+    DraftAcceptance,
+    check_limits,
+)
 
 
 def causes(limits, kl, increase, agreement=0.7):
@@ -27,3 +31,18 @@ def test_a_checkpoint_that_hardly_ever_agrees_fails_however_low_its_kl(limits):
     found = [causes(limits, 0.001, 0, agreement) for agreement in (0, 0.05, 0.5)]
 
     assert found == [["KlTooHigh"], ["KlTooHigh"], []]
+
+
+@pytest.mark.parametrize(
+    ("source", "checkpoint", "found"),
+    [(0.8, 0.7, []), (0.8, 0.3, ["DraftCollapsed"]), (0.02, 0, [])],
+    ids=["kept", "collapsed", "never of use"],
+)
+def test_a_draft_whose_tokens_are_no_longer_accepted_fails(source, checkpoint, found):
+    sound = Accuracy(kl=0.01, perplexity=10, base_perplexity=10, top1_agreement=0.9)
+    result = Accuracies(
+        by_predictor={"model": sound, "draft": sound},
+        draft_acceptance=DraftAcceptance(source=source, checkpoint=checkpoint),
+    )
+
+    assert [each.cause for each in check_limits(result, Limits(1, 1))] == found
