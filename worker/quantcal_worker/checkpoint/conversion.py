@@ -18,6 +18,7 @@ from quantcal_worker.quantization.activation_scales import static_amax
 from quantcal_worker.quantization.algorithms import ALGORITHMS
 from quantcal_worker.quantization.algorithms.base import WeightAlgorithm
 from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
+from quantcal_worker.quantization.fake_quant import FakeQuant
 from quantcal_worker.quantization.formats.base import Quantized
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.plan import FusedModule, Members
@@ -53,10 +54,14 @@ class LayerConverter:
         ranges: Ranges,
         channels: ChannelFile,
         compute: ComputeDevice,
+        *,
+        is_refined: bool,
     ) -> None:
         self._layer, self._layout, self._ranges, self._compute = layer, layout, ranges, compute
         self._weights, self._stats = layout.weights, LayerStats(channels)
-        self.smoothing = smoothing_scales(layer, layout, self._stats, compute)
+        self.smoothing = smoothing_scales(
+            layer, layout, self._stats, compute, is_refined=is_refined
+        )
         self.refined: dict[str, Rounded] = {}
         """The members that refinement has rounded already."""
         self._fitted: dict[tuple[str, str], _Fitted] = {}
@@ -73,6 +78,12 @@ class LayerConverter:
             size = sum(tensors[f"{member}.weight"].size for member in module.members)
             on_gpu = self._compute.device.type == "cuda"
             yield Task(partial(self._quantize, module), size // 4 if on_gpu else size)
+
+    def input_rule(self, module: FusedModule) -> FakeQuant | None:
+        if not (args := module.scheme.input_activations):
+            return None
+        scale = self._input_scale(module, torch.float32)
+        return FakeQuant.of(args, [] if scale is None else scale.tolist())
 
     def _copy(self, name: str, rows: range | None) -> list[NamedTensor]:
         values = self.smoothing.folded(name, self._weights.load(name, rows))

@@ -49,11 +49,15 @@ def write_refined(
             # A stored shard is refined again only if a later one must make up for its errors.
             affected = segment[index:] if refinement.corrects else [shard]
             is_refined = any(each.file in left for each in affected)
-            converters = [writer.converter(layer, compute) for layer in shard.layers]
+            converters = [
+                writer.converter(layer, compute, is_refined=True) for layer in shard.layers
+            ]
             with compute.exclusively():
                 for layer, converter in zip(shard.layers, converters, strict=True):
                     if is_refined:
-                        converter.refined = refiner.refine(layer, converter.smoothing.folded)
+                        converter.refined = refiner.refine(
+                            layer, converter.smoothing.folded, converter.input_rule
+                        )
                     else:
                         refiner.skip(layer, converter.smoothing.folded)
             if shard.file in left:

@@ -11,7 +11,7 @@ from quantcal_worker.model.weights import WeightReader
 from quantcal_worker.quantization.channel_stats import LayerStats
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.plan import QuantizationPlan, SmoothingMapping
-from quantcal_worker.quantization.smoothquant import choose_scales
+from quantcal_worker.quantization.smoothquant import choose_scales, scales_for_refinement
 
 _SAMPLED_MODULES: Final = 8
 _SAMPLED_ROWS: Final = 384
@@ -57,7 +57,7 @@ class SmoothingScales:
 
 
 def smoothing_scales(
-    layer: LayerPlan, layout: Layout, stats: LayerStats, compute: ComputeDevice
+    layer: LayerPlan, layout: Layout, stats: LayerStats, compute: ComputeDevice, *, is_refined: bool
 ) -> SmoothingScales:
     plan = layout.plan
 
@@ -67,7 +67,12 @@ def smoothing_scales(
             return None
         # Where readers differ, as SlimQuant's shared and routed experts do, most of them decide.
         scheme = plan.modules[readers[len(readers) // 2]].scheme
-        known = (_sample(plan.members_of(readers), layout.weights), inputs.mean_square, inputs.amax)
+        sample = _sample(plan.members_of(readers), layout.weights)
+        dtypes = {args.dtype for args in (scheme.weights, scheme.input_activations) if args}
+        if is_refined and all(dtype.num_bits == 4 for dtype in dtypes):
+            chosen = scales_for_refinement(scheme, sample, inputs.mean_square)
+            return _lossless(chosen, mapping, layout.weights)
+        known = (sample, inputs.mean_square, inputs.amax)
         chosen = choose_scales(scheme, *(each.to(compute.device) for each in known))
         return _lossless(chosen.cpu(), mapping, layout.weights)
 

@@ -49,8 +49,12 @@ class Writer:
                 self._store(shard, takewhile(len, results))
                 yield shard
 
-    def converter(self, layer: LayerPlan, compute: ComputeDevice) -> LayerConverter:
-        return LayerConverter(layer, self.layout, self.ranges, self.channels, compute)
+    def converter(
+        self, layer: LayerPlan, compute: ComputeDevice, *, is_refined: bool = False
+    ) -> LayerConverter:
+        return LayerConverter(
+            layer, self.layout, self.ranges, self.channels, compute, is_refined=is_refined
+        )
 
     def write_converted(self, shard: Shard, converters: Iterable[LayerConverter]) -> None:
         with closing(_in_order(task for each in converters for task in each.tasks())) as results:

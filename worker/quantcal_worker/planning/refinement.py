@@ -71,10 +71,10 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
         return Choice(why_not=obstacle)
     inputs = PRESETS[spec.quantization.scheme].scheme.input_activations
     refinement = Refinement(
-        method=1,
+        method=2,
         device=device,
         # With 8-bit inputs, their own rounding outweighs what a correction could mend.
-        corrects=not inputs,
+        corrects=not inputs or inputs.dtype.num_bits < 8,
         lengths=list(map(len, pieces)),
         tokens=token_digest(pieces),
         segments=_segments(layout),

@@ -13,6 +13,9 @@ from quantcal_api.schemes import QuantDType, QuantizationArgs, QuantizationSchem
 from quantcal_worker.quantization.scaling import WeightScales, expand
 
 _STRENGTHS: Final = tuple(step / 10 for step in range(1, 10))
+_WEIGHT_ONLY: Final = (0.15, 0.25)
+_WITH_FP4_INPUTS: Final = (0.4, 0.3)
+"""Before refinement, scales have these powers of the sizes of the inputs and of the weights."""
 _FP4_NOISE: Final = 0.01
 """Normal values lose about this share of their mean square in FP4."""
 _WIDEST_RATIO: Final = 2.0**8
@@ -34,6 +37,16 @@ def choose_scales(
         return float(total)
 
     return min(_candidates(mean_square.sqrt(), amax, power.sqrt()), key=error)
+
+
+def scales_for_refinement(
+    scheme: QuantizationScheme, sample: torch.Tensor, mean_square: torch.Tensor
+) -> torch.Tensor:
+    """Full Hessians undo much of a large channel's error, which `choose_scales` cannot foresee."""
+    of_inputs, of_weights = _WITH_FP4_INPUTS if scheme.input_activations else _WEIGHT_ONLY
+    weights = _relative(sample.square().mean(0).sqrt())
+    scales = _relative(mean_square.sqrt()) ** of_inputs / weights**of_weights
+    return scales.clamp(1 / _WIDEST_RATIO, _WIDEST_RATIO)
 
 
 def _candidates(

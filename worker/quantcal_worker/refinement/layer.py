@@ -9,6 +9,7 @@ from typing import Final
 import torch
 
 from quantcal_worker.common.packing import spans
+from quantcal_worker.quantization.fake_quant import FakeQuant
 from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.plan import FusedModule
 from quantcal_worker.quantization.scaling import Rounded
@@ -17,6 +18,9 @@ from quantcal_worker.refinement.experts import Experts, RoutedTokens, Weight
 from quantcal_worker.refinement.hidden_states import Batch
 from quantcal_worker.refinement.solver import Problem, Solver
 from quantcal_worker.refinement.sums import Sums
+
+InputRule = Callable[[FusedModule], FakeQuant | None]
+"""Returns how an engine rounds a module's input, if it does."""
 
 _JOINS_THE_RESIDUAL: Final = re.compile(r".*\blayers\.\d+\.\w+\.(o|out|down)_proj")
 _HESSIAN_VALUES: Final = {"cuda": 2**28, "cpu": 2**23}
@@ -27,10 +31,17 @@ class LayerRefiner:
     """Holds the layer twice: as the source has it, and with the modules that are rounded so far."""
 
     def __init__(
-        self, decoder: Decoder, number: int, load: Load, layout: Layout, *, corrects: bool
+        self,
+        decoder: Decoder,
+        number: int,
+        load: Load,
+        layout: Layout,
+        input_rule: InputRule,
+        *,
+        corrects: bool,
     ) -> None:
         self._decoder, self._number = decoder, number
-        self._layout, self._corrects = layout, corrects
+        self._layout, self._input_rule, self._corrects = layout, input_rule, corrects
         self.source, self.quantized = decoder.layer(number, load), decoder.layer(number, load)
         self.rounded: dict[str, Rounded] = {}
         """The result for each member of a fused module."""
@@ -67,12 +78,14 @@ class LayerRefiner:
         weight = torch.cat([each.get_parameter("weight") for each in originals])
         sums, factor = Sums(weight, corrects=self._corrects), self._residual_factor(module)
         for (x, before), (y, now), importance in self._inputs(originals[0], copies[0]):
-            drift = (before - now) / factor if factor else None
+            drift = _drift(before, now, importance) / factor if factor else None
             sums.add(x[0], y[0], importance.repeat_interleave(len(x[0]) // len(importance)), drift)
         self._solve([module], [sums.problem])
         for member, linear in zip(module.members, copies, strict=True):
             values = self.rounded[member].expanded(module.scheme.weights).to(weight.dtype)
             linear.weight = torch.nn.Parameter(values, requires_grad=False)
+            if rule := self._input_rule(module):
+                linear.register_forward_pre_hook(partial(_round_input, rule))
 
     def _refine_experts(self, first: Sequence[str], second: Sequence[str]) -> None:
         source, quantized = _experts_in(self.source), _experts_in(self.quantized)
@@ -128,6 +141,17 @@ class LayerRefiner:
 
 _Seen = tuple[tuple[torch.Tensor, ...], torch.Tensor]
 """A module's arguments, and the residual stream as the last norm before the module saw it."""
+
+
+def _round_input(rule: FakeQuant, _: object, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """Later modules make up for this too. A sink's input is rounded alike in every row."""
+    return rule.apply(inputs[0])
+
+
+def _drift(exact: torch.Tensor, drifted: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+    """A sink's drift is as large as the sink, and would outweigh all other tokens' errors."""
+    excess = exact.float().square().mean(1).sqrt() * importance
+    return ((exact - drifted) / excess.clamp(min=1)[:, None]).to(exact.dtype)
 
 
 def _joined(batches: Iterable[Sequence[torch.Tensor]]) -> Iterator[torch.Tensor]:

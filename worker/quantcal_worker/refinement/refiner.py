@@ -14,12 +14,15 @@ from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.scaling import Rounded
 from quantcal_worker.refinement.decoder import Decoder
 from quantcal_worker.refinement.hidden_states import Batch
-from quantcal_worker.refinement.layer import LayerRefiner
+from quantcal_worker.refinement.layer import InputRule, LayerRefiner
 
 Fold = Callable[[str, torch.Tensor], torch.Tensor]
 """Folds a layer's smoothing scales into one of its tensors."""
 
 _READERS: Final = 4
+_SINK_SIZE: Final = 4
+_SINK_IMPORTANCE: Final = 2
+"""Both are multiples of the median token's."""
 _IN_FLOAT32: Final = ("e_score_correction_bias", "expert_bias")
 """A router adds these to scores that are close together."""
 
@@ -55,12 +58,14 @@ class Refiner:
                 batch.hidden = batch.output(source, number)
 
     @torch.no_grad()
-    def refine(self, layer: LayerPlan, fold: Fold) -> dict[str, Rounded]:
+    def refine(self, layer: LayerPlan, fold: Fold, input_rule: InputRule) -> dict[str, Rounded]:
         """Returns the result for each member of the layer's fused modules."""
         if (number := self._number_of(layer)) is None:
             return {}
         load = self._tensors_of(layer, fold).__getitem__
-        work = LayerRefiner(self._decoder, number, load, self._layout, corrects=self._corrects)
+        work = LayerRefiner(
+            self._decoder, number, load, self._layout, input_rule, corrects=self._corrects
+        )
         self._drifted = self._drifted or [batch.fork() for batch in self._exact]
         outputs = [batch.output(work.source, number) for batch in self._exact]
         importance = list(map(_importance, self._exact, outputs))
@@ -86,6 +91,11 @@ class Refiner:
 
 
 def _importance(batch: Batch, output: torch.Tensor) -> torch.Tensor:
-    """The next norm divides a token's error by the size of the layer's output."""
+    """The next norm divides a token's error by the size of the layer's output.
+
+    An attention sink is far larger than other tokens, but they all attend to it, so it counts more.
+    """
     sizes = output.flatten(0, -2).float().square().mean(1).sqrt()
+    typical = sizes[batch.is_real].median()
+    sizes = torch.where(sizes > _SINK_SIZE * typical, typical / _SINK_IMPORTANCE, sizes)
     return torch.where(batch.is_real & (sizes > 0), 1 / sizes, 0)

@@ -15,7 +15,7 @@ from quantcal_worker.quantization.scaling import TORCH_DTYPES, Rounded, WeightSc
 
 _CORRECTION: Final = 0.5
 """The share of the least-squares correction that is applied. All of it would fit the noise too."""
-_DAMPING: Final = 0.01
+_DAMPING: Final = 0.15
 """This share of the median channel's mean square is added. A few outliers would rule the mean."""
 _OWN_DAMPINGS: Final = (1e-4, 1e-2, 1.0)
 """These shares of each channel's own mean square are tried, until the Hessian has a factor."""

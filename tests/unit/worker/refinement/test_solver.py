@@ -50,7 +50,7 @@ def test_each_module_of_a_batch_is_rounded_as_by_the_textbook():
     found = solved("int8-dynamic", *(problem(weights(n), x) for n, x in enumerate(inputs)))
     for n, x in enumerate(inputs):
         hessian = x.double().T @ x.double()
-        hessian += torch.eye(COLUMNS) * (0.01 + 32 / len(x)) * hessian.diag().sort().values[160]
+        hessian += torch.eye(COLUMNS) * (0.15 + 32 / len(x)) * hessian.diag().sort().values[160]
         hessian.diagonal().mul_(1.0001)
         same = torch.isclose(found[n], textbook_gptq(weights(n), hessian), atol=1e-4)
         # One tie that falls the other way changes the rest of its row.
