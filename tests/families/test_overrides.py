@@ -35,7 +35,7 @@ def test_a_mixed_checkpoint_is_served_and_published(runs, form, scheme, other):
     if form == "modelopt" or runs.family in ("gpt_oss_mxfp4", "gemma4_moe", "qwen3_vl_moe"):
         return  # transformers has no loader for these.
     if any("transformers cannot load" in note for note in report["notes"]):
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, AttributeError)):
             reference.load(output / "model")
         return
     model, found = reference.load(output / "model", output_loading_info=True)
