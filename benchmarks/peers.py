@@ -6,14 +6,14 @@ import sys
 from tests.support.checkout import UV
 from tests.support.commands import run
 
-LLM_COMPRESSOR = "llmcompressor==0.15.0"
+PEERS = "llmcompressor==0.15.0,auto-round==0.16.1"
 
 
 def add_arguments(parser):
-    parser.add_argument("--no-peer", action="store_true", help="leave out llm-compressor")
+    parser.add_argument("--no-peer", action="store_true", help="leave out the peers")
     parser.add_argument(
         "--peer-site",
-        help="a folder with llm-compressor installed. By default uv installs it",
+        help="a folder with the peers installed. By default uv installs them",
     )
 
 
@@ -22,7 +22,7 @@ def python(options):
     if options.peer_site:
         path = filter(None, [options.peer_site, os.environ.get("PYTHONPATH")])
         return ["env", f"PYTHONPATH={os.pathsep.join(path)}", sys.executable]
-    overlay = [UV, "run", "--no-project", f"--python={sys.executable}", f"--with={LLM_COMPRESSOR}"]
+    overlay = [UV, "run", "--no-project", f"--python={sys.executable}", f"--with={PEERS}"]
     # An import compiles the peer's modules, which no timed run should have to.
     run([*overlay, "python", "-c", "import llmcompressor"], timeout=None)
     return [*overlay, "python"]
