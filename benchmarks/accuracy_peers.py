@@ -43,7 +43,7 @@ _PRESETS = {
 _AUTO_ROUND_SCHEMES = {
     "w4a16": {"scheme": "W4A16", "group_size": GROUP_SIZE},
     "nvfp4": {"scheme": "NVFP4"},
-    "nvfp4a16": {"scheme": "NVFP4", "act_bits": 16},
+    "nvfp4a16": {"scheme": "NVFP4", "act_bits": 16, "act_data_type": "float"},
     "mxfp4": {"scheme": "MXFP4"},
 }
 _SMOOTHED = {
@@ -88,14 +88,20 @@ def with_llm_compressor(model, scheme, recipe, subject, rows):
     return model
 
 
-def with_auto_round(model, scheme, subject, rows, steps, mixed_bits):
+def with_auto_round(model, scheme, subject, rows, steps, mixed_bits, results):
     from auto_round import AutoRound, AutoScheme
 
     settings, dataset = _AUTO_ROUND_SCHEMES[scheme], [torch.tensor([ids]) for ids in rows]
     if mixed_bits:
-        options = [{"bits": bits, "group_size": GROUP_SIZE, "sym": True} for bits in (4, 8)]
+        shared = {"group_size": GROUP_SIZE, "sym": True, "data_type": "int"}
+        options = [shared | {"bits": bits} for bits in (4, 8)]
         fused = [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
-        settings = {"scheme": AutoScheme(mixed_bits, options, shared_layers=fused)}
+        # Its search takes rows only as a file of texts.
+        texts = results.with_name("texts.json")
+        texts.write_text(json.dumps(subject.tokenizer().batch_decode(rows)))
+        search = AutoScheme(avg_bits=mixed_bits, options=options, shared_layers=fused)
+        search.nsamples, search.seqlen = len(rows), subject.tokens
+        settings, dataset = {"scheme": search}, str(texts)
     tuner = AutoRound(
         model,
         subject.tokenizer(),
@@ -113,7 +119,9 @@ def with_auto_round(model, scheme, subject, rows, steps, mixed_bits):
 def quantize(model, scheme, recipe, subject, rows, options):
     """Only this needs the peers, so the rest can be tested without them."""
     if recipe == AUTO_ROUND:
-        return with_auto_round(model, scheme, subject, rows, options.steps, options.mixed_bits)
+        return with_auto_round(
+            model, scheme, subject, rows, options.steps, options.mixed_bits, options.results
+        )
     return with_llm_compressor(model, scheme, recipe, subject, rows)
 
 

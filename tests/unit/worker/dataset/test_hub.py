@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from quantcal_worker.dataset.hub import public_name
 from tests.storage.hub import point_client_at
 from tests.support.jobs import load_spec, write_job
 from tests.support.loopback import Handler, serving
@@ -30,7 +31,8 @@ class Hub(Handler):
         if (revision := path.removeprefix("/api/datasets/org/name/revision/")) != path:
             if revision not in ("main", "refs/convert/parquet"):
                 return 404, {}, {"X-Error-Code": "RevisionNotFound"}
-            return 200, {"sha": COMMIT, "cardData": {"configs": self.state.configs}}, {}
+            about = {"sha": COMMIT, "cardData": {"configs": self.state.configs}}
+            return 200, about | self.state.visibility, {}
         if (folder := path.removeprefix(f"/api/datasets/org/name/tree/{COMMIT}")) != path:
             return self.listing(url, f"{folder}/".lstrip("/"))
         if (name := path.removeprefix(f"/datasets/org/name/resolve/{COMMIT}/")) != path:
@@ -60,7 +62,7 @@ class Hub(Handler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    state = SimpleNamespace(files={}, configs=None, sent=0)
+    state = SimpleNamespace(files={}, configs=None, sent=0, visibility={})
     monkeypatch.setattr(Hub, "state", state)
     with serving(Hub) as endpoint:
         point_client_at(monkeypatch, tmp_path, endpoint)
@@ -131,3 +133,13 @@ def test_only_the_bytes_in_use_are_fetched(hub, read):
     assert read(f"{URI}/b.jsonl", samples=2) == [[7], [7]]
     assert hub.sent < 1_200_000
     assert read(f"{URI}/b.jsonl") == [[7]] * 500
+
+
+@pytest.mark.parametrize(
+    ("visibility", "name"),
+    [({"private": False}, "org/name"), ({"private": True}, None), ({}, None)],
+)
+def test_only_a_dataset_that_the_hub_calls_public_is_named_in_a_card(hub, visibility, name):
+    hub.visibility = visibility
+    assert public_name(f"{URI}@main/data/train-0.jsonl") == name
+    assert public_name(f"{URI}@gone") is public_name("s3://data/rows.jsonl") is None
