@@ -16,8 +16,12 @@ def test_any_dp_gives_the_same_bytes_with_one_load_a_replica_and_no_noise(job, o
     log = run_command("run", path, prefix=[*vllm_log.prefix, *isolated()]).stderr
     assert vllm_log.loads(model("qwen3_moe")) == (2, 1)
     for folder in ("calibration", "model"):
-        expected = contents(output("qwen3_moe", "per-head") / folder)
-        assert contents(path.parent / "out" / folder) == expected
+        # Only this job is verified, so only its card has figures.
+        found, expected = (
+            contents(each / folder) | {"README.md": None}
+            for each in (path.parent / "out", output("qwen3_moe", "per-head"))
+        )
+        assert found == expected
     ours = ("Planned", "Starting", "Calibrating", "Merging", "Quantizing", "warning: errorFeedback")
     ours += ("Loading the checkpoint", "Measuring the checkpoint")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []

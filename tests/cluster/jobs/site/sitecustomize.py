@@ -26,11 +26,15 @@ if program == "quantcal" and "TEST_GATE" in os.environ:
     while Path(os.environ["TEST_GATE"], f"hold-{arguments[0]}").exists():
         time.sleep(0.1)
 
-if "TEST_STUB" in os.environ:
-    # Each of Ray's processes imports Ray anew, and a stub needs none of these.
-    os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
-    if program == "log_monitor.py" or "ray.util.client.server" in sys.orig_argv:
+# Each of Ray's processes imports Ray anew. These two can wait, and on a busy machine they would
+# take the CPU from those that a node gives only seconds to start.
+if program == "log_monitor.py" or "ray.util.client.server" in sys.orig_argv:
+    if "TEST_STUB" in os.environ:
         signal.pause()
+    time.sleep(20)
+
+if "TEST_STUB" in os.environ:
+    os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112
 
     import stub_replica
 
