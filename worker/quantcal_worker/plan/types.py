@@ -213,6 +213,11 @@ class SearchRecord(ApiModel):
     """The size of the tensors that are in no measured module."""
     rounds: list[Round] = Field(default_factory=list)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the gate has judged the last round. A verdict that asks for another adds one."""
+        return self.rounds[-1].passed is not None
+
 
 class SideFiles(ApiModel):
     copied: list[str] = Field(default_factory=list)

@@ -60,7 +60,7 @@ def has_to_write(job: PlannedJob) -> bool:
 
 def _may_change(job: PlannedJob) -> bool:
     """Tells whether a search may yet choose another checkpoint."""
-    return job.spec.searches and not (job.search and job.search.rounds[-1].passed is not None)
+    return job.spec.searches and not (job.search and job.search.is_settled)
 
 
 def size_in_words(plan: PlanSummary) -> str:

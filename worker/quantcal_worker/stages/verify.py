@@ -8,7 +8,6 @@ from quantcal_api.stages import Stage
 from quantcal_worker.checkpoint.model_folder import ModelFolder
 from quantcal_worker.common.damage import DamagedWorkError
 from quantcal_worker.common.errors import StageError
-from quantcal_worker.plan.types import SearchRecord
 from quantcal_worker.report.assemble import assemble_verified
 from quantcal_worker.report.files import write_report
 from quantcal_worker.stages.prepare import open_or_prepare_again, prepare_again
@@ -37,7 +36,7 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
         raise StageError(Cause.INVALID_SPEC, "the job has no checkpoint, or turns verification off")
     job = open_or_prepare_again(spec)
     plan, workspace, model = job.plan, job.workspace, ModelFolder.open(job)
-    if job.search and job.search.rounds[1:] and _awaits_quantize(job.search, model):
+    if job.search and job.search.rounds[1:] and not job.search.is_settled and model.unwritten():
         raise NextRoundError(job.search)
     if not (model.require_lock().hashes or model.is_published):
         raise StageError(
@@ -62,10 +61,6 @@ def verify(spec: Spec, ray_address: str | None = None, wait_for_nodes: int = 0) 
     workspace.reject(plan)
     kind = _DamagedCheckpointError if result.damaged and model.may_rewrite else RejectedError
     raise kind(result.failures[0].cause, "; ".join(each.message for each in result.failures))
-
-
-def _awaits_quantize(record: SearchRecord, model: ModelFolder) -> bool:
-    return record.rounds[-1].passed is None and bool(model.unwritten())
 
 
 def _metered(job: JobContext) -> AbstractContextManager[None]:
