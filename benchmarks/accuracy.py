@@ -11,15 +11,17 @@ forward passes.
 
 import argparse
 import json
+import math
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from benchmarks import peers
-from benchmarks.accuracy_peers import GROUP_SIZE
+from benchmarks.accuracy_peers import GROUP_SIZE, NAMES, RECIPES
 from benchmarks.divergence import Subject, log_probabilities, mean_kl, perplexity
-from benchmarks.workloads import DEVICE
+from benchmarks.workloads import DEVICE, SMALL_ENGINE
 from quantcal_worker.engine import environment
 from tests.support.commands import run
 from tests.support.decoding import decode
@@ -79,7 +81,7 @@ def write_job(folder, name, subject, **sections):
     local = Path(subject.model).resolve()
     spec = {
         "model": {"uri": str(local) if local.is_dir() else f"hf://{subject.model}"},
-        "engine": {"maxBatchedTokens": 4 * subject.tokens, "gpuMemoryUtilization": 0.3},
+        "engine": SMALL_ENGINE | {"maxBatchedTokens": 4 * subject.tokens},
         # The schemes share an output and keep its work, so the source is measured only once.
         "output": {"uri": name, "overwrite": True, "keepWork": True},
     }
@@ -141,22 +143,24 @@ def ours(folder, subject, schemes, refine):
         yield scheme, kl, line
 
 
-def peer_arguments(subject, schemes, results):
-    return [*subject.arguments, f"--results={results}", "--schemes", *schemes]
+def peer_arguments(subject, scheme, recipe, results):
+    return [*subject.arguments, f"--scheme={scheme}", f"--recipe={recipe}", f"--results={results}"]
 
 
-def peer(python, folder, subject, schemes):
-    arguments = peer_arguments(subject, schemes, folder / "peer.json")
-    run([*python, "-m", "benchmarks.accuracy_peers", *arguments], timeout=None)
-    return json.loads((folder / "peer.json").read_text())
+def peer(python, subject, scheme, recipe, *more):
+    """Returns the recipe's KL."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = peer_arguments(subject, scheme, recipe, results := Path(folder, "peer.json"))
+        run([*python, "-m", "benchmarks.accuracy_peers", *arguments, *more], timeout=None)
+        found = json.loads(results.read_text())
+    print(f"{recipe} {scheme}: {found['kl']:.4f}, in {found['seconds']:.0f} s", flush=True)
+    return found["kl"]
 
 
 def print_table(found, theirs):
-    for each in theirs:
-        print("{recipe} {scheme}: {kl:.4f}, in {seconds:.0f} s".format(**each))
     print(f"\n{'Scheme':<14}{'quantcal':>9}{'Best peer':>11}{'Ratio':>7}  Target")
     for scheme, kl in found.items():
-        best = min(each["kl"] for each in theirs if each["scheme"] == scheme)
+        best = min((each for (own, _), each in theirs.items() if own == scheme), default=math.nan)
         print(f"{scheme:<14}{kl:9.4f}{best:11.4f}{kl / best:7.2f}  {TARGETS[scheme]}")
 
 
@@ -165,16 +169,22 @@ def main(arguments=None):
     Subject.add_arguments(parser)
     parser.add_argument("--schemes", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--refine", choices=["auto", "enabled", "disabled"], default="auto")
+    parser.add_argument("--recipes", nargs="+", choices=NAMES, default=NAMES, help="the peers'")
+    parser.add_argument("--at-once", type=int, default=1, help="the peers that run side by side")
     peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
+    subject, found = Subject.of(options), {}
     with tempfile.TemporaryDirectory() as folder:
-        task, found = (Path(folder), Subject.of(options), options.schemes), {}
-        for scheme, kl, line in ours(*task, options.refine):
+        for scheme, kl, line in ours(Path(folder), subject, options.schemes, options.refine):
             found[scheme] = kl
             print(line, flush=True)
-        if not options.no_peer:
-            print_table(found, peer(peers.python(options), *task))
+    if not options.no_peer:
+        python = peers.python(options)
+        runs = [(s, r) for s in options.schemes for r in RECIPES[s] if r in options.recipes]
+        with ThreadPoolExecutor(options.at_once) as pool:
+            theirs = pool.map(lambda each: peer(python, subject, *each), runs)
+        print_table(found, dict(zip(runs, theirs, strict=True)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The strongest recipes of llm-compressor and auto-round, on the rows of `benchmarks.accuracy`.
+"""Runs a recipe of llm-compressor or auto-round on the rows of `benchmarks.accuracy`.
 
-They need an older transformers than ours, so they have a process and an environment of their own.
+The peers need an older transformers than ours, so each has a process and an environment of its own.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from benchmarks.divergence import Subject, log_probabilities, mean_kl
 from benchmarks.workloads import DEVICE
 
-AUTO_ROUND, GPTQ = "auto-round", "llm-compressor GPTQ"
-AWQ_GPTQ, SMOOTH_GPTQ = "llm-compressor AWQ + GPTQ", "llm-compressor SmoothQuant + GPTQ"
+AUTO_ROUND, GPTQ, AWQ_GPTQ, SMOOTH_GPTQ = NAMES = ("auto-round", "gptq", "awq+gptq", "smooth+gptq")
+"""The last three are llm-compressor's."""
 RECIPES = {
     "w4a16": (AUTO_ROUND, AWQ_GPTQ, GPTQ),
     "nvfp4": (AUTO_ROUND, GPTQ),
@@ -84,7 +84,7 @@ def with_llm_compressor(model, scheme, recipe, subject, rows):
         num_calibration_samples=len(rows),
     )
     # The library's own hooks now round weights and inputs in each forward pass.
-    assert model.model.layers[0].self_attn.o_proj.quantization_enabled
+    assert all(each.quantization_enabled for each in projections_of(model))
     return model
 
 
@@ -113,7 +113,15 @@ def with_auto_round(model, scheme, subject, rows, steps, mixed_bits, results):
         low_cpu_mem_usage=False,
         **settings,
     )
-    return tuner.quantize()[0].float().to(DEVICE)
+    model = tuner.quantize()[0].float().to(DEVICE)
+    assert all(getattr(each, "orig_layer", each).bits <= 8 for each in projections_of(model))
+    return model
+
+
+def projections_of(model):
+    """A peer that passed over stacked experts would seem far more accurate than it is."""
+    assert all(weight.ndim < 3 for weight in model.parameters())
+    return [each for name, each in model.named_modules() if name.endswith("_proj")]
 
 
 def quantize(model, scheme, recipe, subject, rows, options):
@@ -128,22 +136,19 @@ def quantize(model, scheme, recipe, subject, rows, options):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     Subject.add_arguments(parser)
-    parser.add_argument("--schemes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--scheme", choices=RECIPES, required=True)
+    parser.add_argument("--recipe", choices=NAMES, required=True)
     parser.add_argument("--steps", type=int, default=200, help="auto-round's, for each layer")
-    parser.add_argument("--mixed-bits", type=float, help="runs only auto-round's mixed search")
+    parser.add_argument("--mixed-bits", type=float, help="the size for auto-round's mixed search")
     parser.add_argument("--results", type=Path, required=True, help="the JSON file to write")
     options = parser.parse_args(arguments)
-    subject, found = Subject.of(options), []
-    rows, held_out = subject.split_rows()
-    exact = log_probabilities(subject.source_model(), held_out)
-    for scheme in options.schemes:
-        for recipe in [AUTO_ROUND] if options.mixed_bits else RECIPES[scheme]:
-            model, start = subject.source_model(), time.perf_counter()
-            model = quantize(model, scheme, recipe, subject, rows, options)
-            seconds = time.perf_counter() - start
-            kl = mean_kl(exact, log_probabilities(model, held_out))
-            found.append({"scheme": scheme, "recipe": recipe, "kl": kl, "seconds": seconds})
-            options.results.write_text(json.dumps(found))
+    subject = Subject.of(options)
+    (rows, held_out), model = subject.split_rows(), subject.source_model()
+    exact, start = log_probabilities(model, held_out), time.perf_counter()
+    model = quantize(model, options.scheme, options.recipe, subject, rows, options)
+    seconds = time.perf_counter() - start
+    kl = mean_kl(exact, log_probabilities(model, held_out))
+    options.results.write_text(json.dumps({"kl": kl, "seconds": seconds}))
 
 
 if __name__ == "__main__":

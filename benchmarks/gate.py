@@ -12,6 +12,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.workloads import SMALL_ENGINE
 from quantcal_api.outcome import Cause, ExitCode
 from quantcal_worker.common.errors import StageError
 from tests.support.checkout import ROOT
@@ -114,7 +115,8 @@ def main(arguments=None):
     jobs = jobs_of(options)
     for model in options.model or MODELS:
         for rows in options.rows or jobs:
-            shared = jobs[rows] | {"model": {"uri": model}, "engine": {"maxBatchedTokens": 1024}}
+            engine = SMALL_ENGINE | {"maxBatchedTokens": 1024}
+            shared = jobs[rows] | {"model": {"uri": model}, "engine": engine}
             with tempfile.TemporaryDirectory() as name:
                 calibrate(Path(name), shared)
                 for recipe in options.recipe or RECIPES:

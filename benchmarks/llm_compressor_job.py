@@ -39,33 +39,44 @@ def quantize(model, batches, *, kv_scales):
     )
 
 
-def time_gptq(model, batches):
+def time_gptq(options, batches):
     """Its sequential pipeline also gives each layer the inputs that the quantized ones make."""
     from llmcompressor import oneshot
+    from llmcompressor.modeling.moe.linearize import load_quantizable_moe
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    recipe = GPTQModifier(targets="Linear", scheme="W4A16", ignore=["lm_head", r"re:.*mlp\.gate$"])
     start = time.perf_counter()
-    oneshot(model=model, processor=transformers.ByT5Tokenizer(), dataset=batches, recipe=recipe)
+    with load_quantizable_moe():
+        model = load(options.source)
+    oneshot(
+        model=model,
+        processor=transformers.ByT5Tokenizer(),
+        dataset=batches,
+        recipe=GPTQModifier(targets="Linear", scheme="W4A16", ignore=["lm_head", r"re:.*\.gate$"]),
+        moe_calibrate_all_experts=options.gptq == "all",
+    )
+    model.save_pretrained(options.checkpoint)
     return time.perf_counter() - start
+
+
+def load(source):
+    placed = {"device_map": DEVICE} if DEVICE == "cuda" else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(source, **placed)
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("source", "rows"):
+    for name in ("source", "rows", "checkpoint"):
         parser.add_argument(name, type=Path)
-    result = parser.add_mutually_exclusive_group(required=True)
-    result.add_argument("checkpoint", type=Path, nargs="?")
-    result.add_argument("--gptq", action="store_true")
+    parser.add_argument("--gptq", choices=["all", "routed"], help="the tokens that an expert gets")
     parser.add_argument("--kv-scales", action="store_true")
     options = parser.parse_args(arguments)
-    placed = {"device_map": DEVICE} if DEVICE == "cuda" else {}
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.source, **placed)
     rows = [{"input_ids": torch.tensor(ids)} for ids in read_rows(options.rows)]
     batches = torch.utils.data.DataLoader(rows, BATCH_ROWS)
     if options.gptq:
-        print(time_gptq(model, batches))
+        print(time_gptq(options, batches))
         return
+    model = load(options.source)
     quantize(model, batches, kv_scales=options.kv_scales)
     model.save_pretrained(options.checkpoint)
 

@@ -3,7 +3,8 @@
     python -m benchmarks.refinement [llama] [hy3] [--no-peer] [--tiny]
 
 Each model has a real width, random weights and a small vocabulary. It is refined at two depths, and
-Hy3 also with more experts. The peer runs the first size only. Times leave out the imports.
+Hy3 also with more experts. The peer runs the last size only. A time runs from reading the source to
+the written checkpoint, and leaves out the imports.
 """
 
 import argparse
@@ -33,7 +34,7 @@ WIDTHS = {
     "llama": LLAMA_3_8B,
     "hy3": HY3 | {"first_k_dense_replace": 0, "moe_intermediate_size": HY3["expert_hidden_dim"]},
 }
-SIZES = {"llama": [(2, 0), (6, 0)], "hy3": [(1, 16), (3, 16), (1, 192)]}
+SIZES = {"llama": [(2, 0), (8, 0)], "hy3": [(1, 16), (3, 16), (1, 192)]}
 """The layers and the experts of each run."""
 NARROW = {key: TINY_LLAMA[key] for key in ("hidden_size", "intermediate_size")} | {
     "num_attention_heads": 4,
@@ -98,10 +99,13 @@ def measure(folder, width, size, options, peer_python):
         f"{ours:.1f} s, with {device:.2f} GiB of the GPU and {host:.2f} GiB of the host",
         flush=True,
     )
-    if peer_python:
-        peer = [*peer_python, "-m", "benchmarks.llm_compressor_job", source, rows, "--gptq"]
-        theirs = float(run(peer, timeout=None).stdout.split()[-1])
-        print(f"  llm-compressor's GPTQ: {theirs:.1f} s, or {theirs / ours:.1f}x", flush=True)
+    if not peer_python:
+        return
+    peer = [*peer_python, "-m", "benchmarks.llm_compressor_job", source, rows, folder / "peer"]
+    # By default it sends every token through every expert.
+    for tokens in ("all", "routed") if size[1] else ("all",):
+        theirs = float(run([*peer, f"--gptq={tokens}"], timeout=None).stdout.split()[-1])
+        print(f"  llm-compressor, {tokens} tokens: {theirs:.1f} s, or {theirs / ours:.1f}x")
 
 
 def main(arguments=None):
@@ -116,8 +120,8 @@ def main(arguments=None):
     for width in options.widths or WIDTHS:
         for size in SIZES[width]:
             with tempfile.TemporaryDirectory() as folder:
-                is_first = size == SIZES[width][0]
-                measure(Path(folder), width, size, options, peer_python if is_first else None)
+                is_last = size == SIZES[width][-1]
+                measure(Path(folder), width, size, options, peer_python if is_last else None)
 
 
 if __name__ == "__main__":

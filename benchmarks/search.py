@@ -7,20 +7,19 @@ first and last layers. The peer's is auto-round's own search, which is run for w
 """
 
 import argparse
-import json
 import tempfile
 from itertools import takewhile
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.accuracy import Runs, peer_arguments
+from benchmarks.accuracy import Runs, peer
+from benchmarks.accuracy_peers import AUTO_ROUND
 from benchmarks.divergence import Subject
 from benchmarks.workloads import DEVICE
 from quantcal_api.schemes import PRESETS
 from quantcal_worker.engine import environment
 from quantcal_worker.model.names import layer_number
 from quantcal_worker.stages.check import check
-from tests.support.commands import run
 from tests.support.jobs import load_spec
 
 
@@ -80,15 +79,13 @@ def main(arguments=None):
     peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
+    subject = Subject.of(options)
     with tempfile.TemporaryDirectory() as folder:
-        subject, results = Subject.of(options), Path(folder, "peer.json")
         searched = ours(Runs(Path(folder), subject), options.scheme, options.bits, options.max_kl)
-        if options.scheme == "w4a16" and not options.no_peer:
-            asked = [*peer_arguments(subject, ["w4a16"], results), f"--mixed-bits={options.bits}"]
-            run([*peers.python(options), "-m", "benchmarks.accuracy_peers", *asked], timeout=None)
-            [theirs] = json.loads(results.read_text())
-            kl = theirs["kl"]
-            print(f"auto-round's search: {kl:.4f}, of which ours is {searched / kl:.2f}")
+    if options.scheme == "w4a16" and not options.no_peer:
+        size = f"--mixed-bits={options.bits}"
+        theirs = peer(peers.python(options), subject, "w4a16", AUTO_ROUND, size)
+        print(f"The search's KL is {searched / theirs:.2f} of that of auto-round's search")
 
 
 if __name__ == "__main__":

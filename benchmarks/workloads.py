@@ -11,6 +11,9 @@ from tests.support.rows import write_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT_TOKENS = 4096
+# A fixed cache skips vLLM's profiling, which other work on the GPU would disturb.
+_SHARED_GPU = {"gpuMemoryUtilization": 0.05, "args": {"kv_cache_memory_bytes": 2**30}}
+SMALL_ENGINE = _SHARED_GPU if DEVICE == "cuda" else {}
 
 LLAMA_3_8B = {
     "architectures": ["LlamaForCausalLM"],

@@ -81,14 +81,14 @@ def test_the_accuracy_peers_benchmark_runs_up_to_the_peers(subject, tmp_path, mo
         return model
 
     monkeypatch.setattr(accuracy_peers, "quantize", spoil)
-    results = tmp_path / "peer.json"
-    accuracy_peers.main(accuracy.peer_arguments(subject, accuracy.TARGETS, results))
-    found = json.loads(results.read_text())
-    assert {each["scheme"] for each in found} == accuracy.TARGETS.keys()
-    assert all(each["kl"] == 0 for each in found if each["scheme"] != "w4a16")
-    [best] = (each["kl"] for each in found if each["recipe"] == accuracy_peers.AWQ_GPTQ)
-    assert best > 0.1
-    accuracy.print_table({"w4a16": best / 2}, found)
+    results, found = tmp_path / "peer.json", {}
+    for each in (("w4a16", "gptq"), ("w4a16", "awq+gptq"), ("nvfp4", "gptq")):
+        accuracy_peers.main(accuracy.peer_arguments(subject, *each, results))
+        found[each] = json.loads(results.read_text())["kl"]
+    assert accuracy_peers.RECIPES.keys() == accuracy.TARGETS.keys()
+    assert found["nvfp4", "gptq"] == 0
+    assert found["w4a16", "awq+gptq"] > 0.1
+    accuracy.print_table({"w4a16": found["w4a16", "awq+gptq"] / 2}, found)
     assert figures(r"w4a16 +\S+ +\S+ +#  0.047", capsys.readouterr().out) == [[0.5]]
 
 

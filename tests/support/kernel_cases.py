@@ -5,7 +5,8 @@ import torch
 
 from quantcal_api.schemes import QuantDType
 from quantcal_worker.engine.observers import torch_kernels
-from quantcal_worker.quantization.algorithms import gptq, triton_feedback
+from quantcal_worker.quantization import scale_search, triton_rounding
+from quantcal_worker.quantization.algorithms import gptq
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -122,7 +123,7 @@ class KernelCases:
             assert (~amax.isfinite()).nonzero().tolist() == [[0, 64 + 7], [1, 64 + 7]]
             assert heads.isfinite().all(1).tolist() == [True, False]
 
-    @pytest.mark.parametrize("dtype", [QuantDType.FP8, QuantDType.INT8, QuantDType.INT4])
+    @pytest.mark.parametrize("dtype", list(QuantDType))
     @pytest.mark.parametrize("scale_shape", [(1, 1, 1), (1, 1, 37), (2, 24, 37)])
     def test_error_feedback_agrees(self, device, dtype, scale_shape):
         """The numbers have few bits, so that no sum is rounded, and many fall on ties."""
@@ -135,6 +136,26 @@ class KernelCases:
         scales, shares = 2 ** draw(-1, 2, *scale_shape), draw(-2, 3, 2, 24, 24) / 4
         work[1, 5, 3] = torch.nan
         on_device = (each.to(device) for each in (work, scales, shares))
-        ours = triton_feedback.take_turns(*on_device, dtype).cpu()
+        ours = triton_rounding.take_turns(*on_device, dtype).cpu()
         expected = gptq.take_turns(work, scales, shares, dtype)
         torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize(
+        ("dtype", "width", "has_blocks"),
+        [
+            (QuantDType.INT4, 64, False),
+            (QuantDType.INT4, 300, False),
+            (QuantDType.FP4, 16, False),
+            (QuantDType.FP4, 16, True),
+            (QuantDType.FP4, 32, True),
+        ],
+    )
+    def test_the_errors_of_scales_agree(self, device, dtype, width, has_blocks):
+        torch.manual_seed(0)
+        tiles, inputs = torch.randn(37, 3, width), torch.randn(3, 50, width)
+        candidates = (0.1 + torch.rand(2, 37, 3)) * torch.tensor([1, -1])[:, None, None]
+        hessian = inputs.mT @ inputs if has_blocks else inputs.square().sum(1).flatten()
+        on_device = (each.to(device) for each in (tiles, candidates, hessian))
+        ours = triton_rounding.tile_errors(*on_device, dtype).cpu()
+        expected = scale_search.tile_errors(tiles, candidates, hessian, dtype)
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=0)

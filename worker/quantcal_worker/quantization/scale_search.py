@@ -1,10 +1,10 @@
 """Searches for the scales of 4-bit weights that cause the least error in the module's output."""
 
-from collections.abc import Iterator
 from typing import Final
 
 import torch
 
+from quantcal_api.schemes import QuantDType
 from quantcal_worker.quantization.scaling import WeightScales, nearest, tile_shape
 
 _INTEGER_RATIOS: Final = tuple(1 - step / 20 for step in range(10))
@@ -23,19 +23,30 @@ def search_scales(
     `signed`, a negative scale may put a tile's largest weight on the integers' longer side.
     """
     _, width = tile_shape(allowed.args, *weight.shape)
-    tiles = weight.view(len(weight), -1, width)
-    best = widest = allowed.minmax(weight)
-    least = torch.full_like(best, torch.inf)
-    for scales in _candidates(widest, allowed, signed):
+    tiles, widest = weight.view(len(weight), -1, width), allowed.minmax(weight)
+    candidates = _candidates(widest, allowed, signed)
+    errors = tile_errors(tiles, candidates, hessian, allowed.args.dtype)
+    least, best = errors.nan_to_num_(torch.inf, torch.inf).min(0, keepdim=True)
+    return torch.where(least < torch.inf, candidates.gather(0, best), widest)[0]
+
+
+def tile_errors(
+    tiles: torch.Tensor, candidates: torch.Tensor, hessian: torch.Tensor, dtype: QuantDType
+) -> torch.Tensor:
+    """`tiles` is [rows, groups, width]. The candidates and errors are [count, rows, groups]."""
+    if tiles.is_cuda:
+        from quantcal_worker.quantization import triton_rounding
+
+        return triton_rounding.tile_errors(tiles, candidates, hessian, dtype)
+
+    def errors_under(scales: torch.Tensor) -> torch.Tensor:
         steps = tiles / scales[..., None]
-        misses = nearest(steps, allowed.args.dtype).sub_(steps)
+        misses = nearest(steps, dtype).sub_(steps)
         if hessian.ndim == 1:
-            errors = misses.square_().mul_(hessian.view(-1, width)).sum(-1)
-        else:
-            errors = torch.bmm(misses.transpose(0, 1), hessian).transpose(0, 1).mul_(misses).sum(-1)
-        errors *= scales.square()
-        best, least = torch.where(errors < least, scales, best), torch.minimum(errors, least)
-    return best
+            return misses.square_().mul_(hessian.view(tiles.shape[1:])).sum(-1)
+        return torch.bmm(misses.transpose(0, 1), hessian).transpose(0, 1).mul_(misses).sum(-1)
+
+    return torch.stack([errors_under(scales) * scales.square() for scales in candidates])
 
 
 def diagonal_blocks(hessian: torch.Tensor, width: int) -> torch.Tensor:
@@ -45,14 +56,10 @@ def diagonal_blocks(hessian: torch.Tensor, width: int) -> torch.Tensor:
     return blocks.permute(0, 3, 1, 2).flatten(0, 1)
 
 
-def _candidates(
-    widest: torch.Tensor, allowed: WeightScales, signed: bool
-) -> Iterator[torch.Tensor]:
+def _candidates(widest: torch.Tensor, allowed: WeightScales, signed: bool) -> torch.Tensor:
     if allowed.args.dtype.is_float:
         ratios, signed = (_NVFP4_RATIOS if allowed.global_scale else _MX_RATIOS), False
     else:
         ratios = _SIGNED_RATIOS if signed else _INTEGER_RATIOS
-    for ratio in ratios:
-        yield (scales := allowed.round_up(widest * ratio))
-        if signed:
-            yield -scales
+    scales = allowed.round_up(widest * widest.new_tensor(ratios)[:, None, None])
+    return torch.stack([scales, -scales], 1).flatten(0, 1) if signed else scales

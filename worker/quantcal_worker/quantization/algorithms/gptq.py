@@ -69,9 +69,9 @@ def take_turns(
 ) -> torch.Tensor:
     """Rounds `work`, which is [blocks, width, rows] and is used up. `scales` broadcasts to it."""
     if work.is_cuda:
-        from quantcal_worker.quantization.algorithms import triton_feedback
+        from quantcal_worker.quantization import triton_rounding
 
-        return triton_feedback.take_turns(work, scales, error_weights, dtype)
+        return triton_rounding.take_turns(work, scales, error_weights, dtype)
     stored, scales = torch.empty_like(work), scales.expand_as(work)
     # Each turn replaces one column's weights with their errors.
     for turn in range(work.shape[1]):
