@@ -21,7 +21,7 @@ import transformers
 
 from benchmarks import peers
 from benchmarks.workloads import DEVICE, HY3, LLAMA_3_8B, TINY_LLAMA
-from quantcal_worker.planning.refinement import TOKEN_BUDGET
+from quantcal_worker.planning.refinement import MOST_TOKENS
 from quantcal_worker.stages.prepare import prepare
 from quantcal_worker.stages.quantize import quantize
 from tests.support.commands import run
@@ -88,7 +88,7 @@ def refine(job):
 
 def measure(folder, width, size, options, peer_python):
     source = write_source(folder / "source", width, *size, tiny=options.tiny)
-    lengths = [32] * 4 if options.tiny else [ROW_TOKENS] * (TOKEN_BUDGET[DEVICE] // ROW_TOKENS)
+    lengths = [32] * 4 if options.tiny else [ROW_TOKENS] * (MOST_TOKENS // ROW_TOKENS)
     rows = write_token_rows(folder / "rows.jsonl", lengths)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         ours, device, host = process.submit(

@@ -27,10 +27,10 @@ def written(folder, source, refine="enabled", **settings):
 
 
 @torch.no_grad()
-def divergence(source, checkpoint):
+def divergence(source, checkpoint, **settings):
     ids = torch.tensor(text_rows([96] * 8, seed=1))
     exact, found = (
-        reference.load(each)(input_ids=ids).logits.float().log_softmax(-1)
+        reference.load(each, **settings)(input_ids=ids).logits.float().log_softmax(-1)
         for each in (source, checkpoint)
     )
     return float((exact.exp() * (exact - found)).sum(-1).mean())

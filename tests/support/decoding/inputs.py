@@ -7,10 +7,12 @@ FP4_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def as_fp8(x, scale):
+    scale = torch.as_tensor(scale, device=x.device)
     return (x / scale).clamp(-448, 448).to(FP8).float() * scale
 
 
 def as_int8(x, scale, offset=0):
+    scale = torch.as_tensor(scale, device=x.device)
     return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
 
 

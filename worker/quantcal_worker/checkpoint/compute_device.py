@@ -12,6 +12,8 @@ from typing import Final, TypeVar
 
 import torch
 
+from quantcal_worker.common.lookahead import map_ahead
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -45,6 +47,14 @@ class ComputeDevice:
             return result
 
         return self._pool.map(timed, items)
+
+    def aside(
+        self, work: Callable[[_Item], _Result], items: Iterable[_Item], *, most: int
+    ) -> Iterator[_Result]:
+        """Works on up to `most` items while the caller keeps a GPU busy. A CPU has no core left."""
+        if self.device.type == "cuda":
+            return map_ahead(work, items, threads=1, most=most)
+        return map(work, items)
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:

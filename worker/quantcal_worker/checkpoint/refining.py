@@ -4,10 +4,12 @@ Each segment starts from the source's hidden states, so its bytes do not depend 
 others. A writer reaches them by running the source's earlier layers once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import dropwhile, pairwise
+from typing import NamedTuple
 
 from quantcal_worker.checkpoint.compute_device import ComputeDevice
+from quantcal_worker.checkpoint.conversion import LayerConverter
 from quantcal_worker.checkpoint.writer import Writer
 from quantcal_worker.dataset.sample import TokenIds
 from quantcal_worker.plan.types import Refinement
@@ -21,7 +23,7 @@ def segments_of(layout: Layout, refinement: Refinement) -> list[list[Shard]]:
 def files_to_rewrite(old: Layout, new: Layout, refinement: Refinement | None) -> list[str]:
     """Returns the files whose bytes change with the schemes, but for the config and the index."""
     changed = {a.file for a, b in zip(old.shards, new.shards, strict=True) if a != b}
-    if refinement and refinement.corrects:
+    if refinement:
         # The rest of a segment has made up for the errors of a shard's old schemes.
         for segment in segments_of(new, refinement):
             changed.update(dropwhile(lambda f: f not in changed, [each.file for each in segment]))
@@ -39,28 +41,47 @@ def write_refined(
     # This imports transformers' models, which takes seconds.
     from quantcal_worker.refinement.refiner import Refiner
 
-    left = {shard.file for shard in shards}
-    refiner = Refiner(writer.layout, rows, compute.device, corrects=refinement.corrects)
-    for segment in segments_of(writer.layout, refinement):
-        refiner.restart()
-        for index, shard in enumerate(segment):
-            if not left:
-                return
-            # A stored shard is refined again only if a later one must make up for its errors.
-            affected = segment[index:] if refinement.corrects else [shard]
-            is_refined = any(each.file in left for each in affected)
-            converters = [
-                writer.converter(layer, compute, is_refined=True) for layer in shard.layers
-            ]
+    wanted = {shard.file for shard in shards}
+    steps = _steps(segments_of(writer.layout, refinement), wanted)
+
+    def prepare(step: _Step) -> list[LayerConverter]:
+        return [writer.converter(layer, compute, is_refined=True) for layer in step.shard.layers]
+
+    def refined() -> Iterator[tuple[Shard, list[LayerConverter]]]:
+        refiner = Refiner(writer.layout, rows, compute.device)
+        for step, converters in zip(steps, compute.aside(prepare, steps, most=2), strict=True):
+            if step.starts_segment:
+                refiner.restart()
             with compute.exclusively():
-                for layer, converter in zip(shard.layers, converters, strict=True):
-                    if is_refined:
-                        converter.refined = refiner.refine(
-                            layer, converter.smoothing.folded, converter.input_rule
-                        )
+                for layer, converter in zip(step.shard.layers, converters, strict=True):
+                    fold = converter.smoothing.folded
+                    if step.is_refined:
+                        converter.refined = refiner.refine(layer, fold, converter.input_rule)
                     else:
-                        refiner.skip(layer, converter.smoothing.folded)
-            if shard.file in left:
-                writer.write_converted(shard, converters)
-                left.remove(shard.file)
-                yield shard
+                        refiner.skip(layer, fold)
+            if step.shard.file in wanted:
+                yield step.shard, converters
+
+    def store(result: tuple[Shard, list[LayerConverter]]) -> Shard:
+        writer.write_converted(*result)
+        return result[0]
+
+    return compute.aside(store, refined(), most=1)
+
+
+class _Step(NamedTuple):
+    shard: Shard
+    starts_segment: bool
+    is_refined: bool
+    """A stored shard is refined again only if a later one must make up for its errors."""
+
+
+def _steps(segments: Sequence[Sequence[Shard]], wanted: Collection[str]) -> list[_Step]:
+    steps = [
+        _Step(shard, index == 0, any(each.file in wanted for each in segment[index:]))
+        for segment in segments
+        for index, shard in enumerate(segment)
+    ]
+    while not steps[-1].is_refined:
+        steps.pop()
+    return steps

@@ -162,8 +162,6 @@ class Refinement(ApiModel):
     method: int
     """A version number, raised when refining gives other values."""
     device: Device
-    corrects: bool
-    """Whether each module makes up for the errors of those before it."""
     lengths: list[int]
     tokens: str
     """A digest of the rows."""

@@ -23,14 +23,14 @@ from quantcal_worker.quantization.algorithms.gptq import ENOUGH_TOKENS
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.layout import Layout
 
-TOKEN_BUDGET: Final[dict[Device, int]] = {"cuda": 2**17, "cpu": 2**15}
+MOST_TOKENS: Final = 2**17
 _ROW_TOKENS: Final = 2048
 """A longer row is cut into pieces, since some families' attention holds the square of this."""
 _SEGMENT_LAYERS: Final = 8
 """A segment forgets the errors before it. At this length that costs a few percent of the KL."""
 _SMALL_MODEL: Final = 2**28
 """A CPU refines so many weights in minutes."""
-_GAINING_SCHEMES: Final = ("w4a16", "w4a8", "nvfp4", "nvfp4a16", "mxfp4")
+_GAINING_SCHEMES: Final = ("w4a16", "w4a8", "nvfp4", "nvfp4a16", "mxfp4", "fp8-static")
 """The schemes for which `auto` refines. docs/performance.md has the figures."""
 
 
@@ -62,24 +62,27 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
         if is_asked or error.cause is not Cause.INVALID_DATASET:
             raise
         return Choice(why_not=str(error))  # Nothing else in the job needs that dataset.
-    pieces = next(pack(_pieces(samples), len, TOKEN_BUDGET[device]), [])
+    pieces = next(pack(_pieces(samples), len, _token_budget(spec.quantization, device)), [])
     doubts = () if is_asked else _doubts(spec, layout, samples, device)
     obstacle = next(iter(doubts), None) or _obstacle(spec, layout, pieces)
     if obstacle and is_asked:
         raise StageError(Cause.INVALID_SPEC, f"quantization.refine is enabled, but {obstacle}")
     if obstacle:
         return Choice(why_not=obstacle)
-    inputs = PRESETS[spec.quantization.scheme].scheme.input_activations
     refinement = Refinement(
-        method=2,
+        method=3,
         device=device,
-        # With 8-bit inputs, their own rounding outweighs what a correction could mend.
-        corrects=not inputs or inputs.dtype.num_bits < 8,
         lengths=list(map(len, pieces)),
         tokens=token_digest(pieces),
         segments=_segments(layout),
     )
     return Choice(refinement, pieces)
+
+
+def _token_budget(quantization: Quantization, device: Device) -> int:
+    """8-bit weights cause so little of a scheme's error that more tokens would gain nothing."""
+    bits = min(PRESETS[name].scheme.weights.dtype.num_bits for name in quantization.schemes)
+    return MOST_TOKENS if device == "cuda" and bits < 8 else MOST_TOKENS // 4
 
 
 def _pieces(samples: Sequence[Sample]) -> Iterator[Sample]:
@@ -108,10 +111,10 @@ def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Devic
             for layer in shard.layers
             if layer.modules
         )
-        states = TOKEN_BUDGET[device] * (layout.source.config.number("hidden_size") or 0)
-        hessian = max(columns for _, columns in shapes) ** 2
-        # A layer in 16 bits and quantized, five copies of the states, and six of one Hessian.
-        if 3.25 * largest + 10 * states + 24 * hessian > parse_size(memory):
+        states = MOST_TOKENS * (layout.source.config.number("hidden_size") or 0)
+        hessian = max(2**28, *(columns**2 for _, columns in shapes))
+        # A layer in 16 bits, two quantized, eight copies of the states, and six of the Hessians.
+        if 4.25 * largest + 16 * states + 24 * hessian > parse_size(memory):
             yield "one layer would not fit on a GPU"
 
 

@@ -96,8 +96,14 @@ def on_unquantized_weights(
 
 
 def on_other_loaders(plan: QuantizationPlan, config: ModelConfig) -> Iterator[str]:
-    if len({module.scheme for name, module in plan.modules.items() if experts_of(name)}) > 1:
+    of_experts = {module.scheme for name, module in plan.modules.items() if experts_of(name)}
+    if len(of_experts) > 1:
         yield "transformers cannot load this checkpoint, as its routed experts have several schemes"
+    elif any(scheme.weights.strategy == "tensor_group" for scheme in of_experts):
+        yield (
+            "transformers cannot load this checkpoint: with no error, it leaves out the global "
+            "scales of NVFP4 experts"
+        )
     if config.has_mxfp4_experts:
         yield "only vLLM reads MXFP4 experts in this format, with the job's moe_backend"
     if config.experts and config.family.transformers_needs_stacks:

@@ -8,7 +8,7 @@ from typing import Final
 import torch
 
 from quantcal_worker.refinement.solver import Problem
-from quantcal_worker.refinement.sums import Sums, product
+from quantcal_worker.refinement.sums import Sums, product, weigh
 
 Weight = Callable[[], torch.Tensor]
 """Returns a fused module's weight. A quantized one is expanded only while it is used."""
@@ -27,8 +27,11 @@ class Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.activate, self.first, self.second = activate, list(first), list(second)
+        self.known_output: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        if self.known_output is not None:
+            return self.known_output.clone()  # The layer may add to it in place.
         output = torch.zeros_like(x, dtype=torch.float32)
         for expert, places in enumerate(_places(ids, len(self.first))):
             if len(places):
@@ -53,24 +56,19 @@ class RoutedTokens:
     ids: torch.Tensor
     importance: torch.Tensor
     """For each of a token's experts, the token's importance times the router's weight."""
-    corrects: bool
 
     def first_problem(self, expert: int) -> Problem:
         """An expert may have fewer tokens than channels, so it also learns from its layer's."""
         exact, given, importance = self._of(expert)
-        sums = Sums(self.source.first[expert](), corrects=self.corrects)
-        sums.add(exact, given, importance)
-        problem = sums.problem
+        problem = _problem(self.source.first[expert](), exact, given, importance)
         hessian = problem.hessian.add_(self._pooled, alpha=len(self._pooled))
         return problem._replace(hessian=hessian, tokens=self._tokens)
 
     def second_problem(self, expert: int) -> Problem:
         """The expert's first matmul must be quantized by now."""
         exact, given, importance = self._of(expert)
-        sums = Sums(self.source.second[expert](), corrects=self.corrects)
-        inner = self.source.inner(expert, exact)
-        sums.add(inner, self.quantized.inner(expert, given) if self.corrects else inner, importance)
-        return sums.problem
+        inner = self.source.inner(expert, exact), self.quantized.inner(expert, given)
+        return _problem(self.source.second[expert](), *inner, importance)
 
     def _of(self, expert: int) -> Iterator[torch.Tensor]:
         places = self._places[expert]
@@ -88,13 +86,21 @@ class RoutedTokens:
     @cached_property
     def _pooled(self) -> torch.Tensor:
         """What one token adds to an expert's Hessian, on average over all experts."""
-        typical = self.importance.square().mean(1, keepdim=True).sqrt()
+        typical = self.importance.square().mean(1).sqrt()
         total = torch.zeros((), device=self.given.device)
         parts = (each.split(_POOLED_AT_ONCE) for each in (self.given, typical))
         for rows, factors in zip(*parts, strict=True):
-            weighted = (rows * factors).to(rows.dtype)
+            weighted = weigh(rows, factors)
             total = total + product(weighted, weighted)
         return total / max(self._tokens, 1)
+
+
+def _problem(
+    weight: torch.Tensor, exact: torch.Tensor, given: torch.Tensor, importance: torch.Tensor
+) -> Problem:
+    sums = Sums(weight, by_output=True)
+    sums.add(given, (exact - given) @ weight.T, importance)
+    return sums.problem
 
 
 def _places(ids: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:

@@ -1,17 +1,16 @@
 """Rounds a batch of weights with GPTQ, after moving them to make up for their inputs' error."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Final, NamedTuple
 
 import torch
 
-from quantcal_api.schemes import QuantizationScheme
+from quantcal_api.schemes import QuantizationArgs
 from quantcal_worker.common.packing import spans
 from quantcal_worker.quantization.algorithms.gptq import error_weights_of, take_turns
-from quantcal_worker.quantization.plan import ScaleObserver
-from quantcal_worker.quantization.scale_search import diagonal_blocks, search_scales
-from quantcal_worker.quantization.scaling import TORCH_DTYPES, Rounded, WeightScales, expand
+from quantcal_worker.quantization.scaling import TORCH_DTYPES, Rounded
+from quantcal_worker.refinement.scale_choice import GroupScales, ScaleRule, WideScales
 
 _CORRECTION: Final = 0.5
 """The share of the least-squares correction that is applied. All of it would fit the noise too."""
@@ -22,6 +21,8 @@ _OWN_DAMPINGS: Final = (1e-4, 1e-2, 1.0)
 _PRIOR_TOKENS: Final = 32
 """With about this many tokens, half of what they tell of a channel's size is believed."""
 _BLOCK: Final = 128
+_BLOCK_OF_SMALL_GROUPS: Final = 64
+"""The scales of a block's groups are chosen together, so the later ones are chosen too soon."""
 
 
 class Problem(NamedTuple):
@@ -30,96 +31,98 @@ class Problem(NamedTuple):
     weight: torch.Tensor
     hessian: torch.Tensor
     """The sum of y y^T over the tokens."""
-    pull: torch.Tensor | None
+    pull: torch.Tensor
     """The sum of y m^T, where m is what the output for y misses of the source's for x."""
     tokens: int
 
 
-@dataclass(frozen=True)
-class Solver:
-    """Solves fused modules that have the same shape and scheme."""
+def solve(rule: ScaleRule, problems: Sequence[Problem]) -> list[list[Rounded]]:
+    """Solves fused modules that have the same shape and scheme. Returns the members of each.
 
-    scheme: QuantizationScheme
-    observer: ScaleObserver
-    scale_dtype: torch.dtype
-    heights: Sequence[int]
-    """The rows of each member."""
+    The Hessians are used up.
+    """
+    args, hessians = rule.scheme.weights, torch.stack([_damped(each) for each in problems])
+    diagonals = hessians.diagonal(dim1=1, dim2=2).clone()
+    # The weakest comes first: the Cholesky factor of the reversed order is the one needed.
+    rising = _rising(diagonals, args.group_size or 1)
+    batch, order = torch.arange(len(problems), device=rising.device)[:, None], rising.flip(1)
+    hessians = hessians[batch, rising].gather(2, rising[:, None].expand_as(hessians))
+    lower = _factor(hessians)
+    del hessians
 
-    def solve(self, problems: Sequence[Problem]) -> list[list[Rounded]]:
-        """Returns the members of each module."""
-        hessians = torch.stack([_damped(problem) for problem in problems])
-        # The weakest comes first: the Cholesky factor of the reversed order is the one needed.
-        rising = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
-        batch, back = torch.arange(len(problems))[:, None], rising.argsort()
-        lower = _factor(hessians[batch, rising].gather(2, rising[:, None].expand_as(hessians)))
-
+    with fast_matmuls(lower.device):
         # From here on the tensors are [modules, columns, rows].
-        targets = torch.stack([problem.weight.T.float() for problem in problems])
-        if pulls := [problem.pull for problem in problems if problem.pull is not None]:
-            half = torch.linalg.solve_triangular(
-                lower, torch.stack(pulls)[batch, rising], upper=False
-            )
-            moves = torch.linalg.solve_triangular(lower.mT, half, upper=True)
-            targets += _CORRECTION * moves[batch, back].nan_to_num(0, 0, 0)
-
-        chosen = [self._scales(t.T, h) for t, h in zip(targets, hessians, strict=True)]
-        spread = torch.stack([self._spread(scales, targets.shape[1]) for scales, _ in chosen])
-        order = rising.flip(1)
-        stored = self._round(targets[batch, order], spread[batch, order], error_weights_of(lower))
-        values = stored[batch, order.argsort()].mT.to(TORCH_DTYPES[self.scheme.weights.dtype])
-        return [
-            [
-                Rounded(member.contiguous(), own, global_scale)
-                for member, own in zip(module.split(list(self.heights)), scales, strict=True)
-            ]
-            for module, (scales, global_scale) in zip(values, chosen, strict=True)
-        ]
-
-    def _scales(
-        self, weight: torch.Tensor, hessian: torch.Tensor
-    ) -> tuple[list[torch.Tensor], float | None]:
-        """Returns each member's scales, and the global scale that they share, if any."""
-        args, members = self.scheme.weights, weight.contiguous().split(list(self.heights))
-        allowed = WeightScales(args, self.scale_dtype, float(weight.abs().max()))
-        if self.observer == "minmax":
-            return [allowed.minmax(member) for member in members], allowed.global_scale
-        known = hessian.diagonal().contiguous()
-        if args.dtype.is_float and args.group_size:
-            known = diagonal_blocks(hessian[None], args.group_size)
-        # Kernels with integer inputs may take a scale to be positive.
-        signed = not self.scheme.input_activations
-        found = [search_scales(member, allowed, known, signed=signed) for member in members]
-        return found, allowed.global_scale
-
-    def _spread(self, scales: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
-        """Returns a scale for each weight, as [columns, rows]."""
-        members = (
-            expand(own, self.scheme.weights, rows, columns).expand(rows, columns)
-            for own, rows in zip(scales, self.heights, strict=True)
+        targets = _moves(lower, torch.stack([each.pull for each in problems])[batch, rising])
+        targets = targets.flip(1).mul_(_CORRECTION)
+        targets += torch.stack([each.weight.T for each in problems])[batch, order]
+        scales = (
+            GroupScales(rule, targets, order, args.group_size)
+            if args.group_size
+            else WideScales(rule, targets, diagonals, order)
         )
-        return torch.cat([member.T for member in members], dim=1)
+        stored = _round(targets, scales, lower, args)
+    values = stored[batch, order.argsort()].mT.to(TORCH_DTYPES[args.dtype])
+    return [
+        [
+            Rounded(member.contiguous(), own, allowed.global_scale)
+            for member, own in zip(module.split(list(rule.heights)), chosen, strict=True)
+        ]
+        for module, chosen, allowed in zip(values, scales.chosen(), scales.allowed, strict=True)
+    ]
 
-    def _round(
-        self, targets: torch.Tensor, scales: torch.Tensor, error_weights: torch.Tensor
-    ) -> torch.Tensor:
-        """Takes the columns' turns block by block. Each column of `targets` becomes its error."""
-        stored = torch.empty_like(targets)
-        for span in spans(targets.shape[1], _BLOCK):
-            own, earlier = slice(span.start, span.stop), slice(span.start)
-            within = error_weights[:, own, own]
-            # Moved by this, the block's columns make up for the errors of all earlier blocks.
-            owed = error_weights[:, own, earlier] @ targets[:, earlier]
-            moved = targets[:, own] + torch.linalg.solve_triangular(
-                within, owed, upper=False, unitriangular=True
-            )
-            stored[:, own] = take_turns(moved, scales[:, own], within, self.scheme.weights.dtype)
-            targets[:, own] -= stored[:, own] * scales[:, own]
-        return stored
+
+@contextmanager
+def fast_matmuls(device: torch.device) -> Iterator[None]:
+    """Lets a GPU multiply in TF32, whose error is far below that of any scheme."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _rising(diagonals: torch.Tensor, group_size: int) -> torch.Tensor:
+    """Sorts the groups by their strength, and then the columns within each."""
+    groups: torch.Tensor = diagonals.unflatten(1, (-1, group_size))
+    outer = groups.mean(2, keepdim=True).argsort(dim=1, stable=True)
+    return (outer * group_size + groups.take_along_dim(outer, 1).argsort(stable=True)).flatten(1)
+
+
+def _moves(lower: torch.Tensor, pulls: torch.Tensor) -> torch.Tensor:
+    """Returns the change of the weights that leaves the least of the misses."""
+    half = torch.linalg.solve_triangular(lower, pulls, upper=False)
+    moves: torch.Tensor = torch.linalg.solve_triangular(lower.mT, half, upper=True)
+    return moves.nan_to_num_(0, 0, 0)
+
+
+def _round(
+    targets: torch.Tensor,
+    scales: GroupScales | WideScales,
+    lower: torch.Tensor,
+    args: QuantizationArgs,
+) -> torch.Tensor:
+    """Takes the columns' turns block by block. Each column of `targets` becomes its error."""
+    error_weights, roots = error_weights_of(lower), lower.diagonal(dim1=1, dim2=2).flip(1)
+    width = max(args.group_size, _BLOCK_OF_SMALL_GROUPS) if args.group_size else _BLOCK
+    stored = torch.empty_like(targets)
+    for span in spans(targets.shape[1], width):
+        own, earlier = slice(span.start, span.stop), slice(span.start)
+        within = error_weights[:, own, own]
+        # Moved by this, the block's columns make up for the errors of all earlier blocks.
+        owed = error_weights[:, own, earlier] @ targets[:, earlier]
+        moved = targets[:, own] + torch.linalg.solve_triangular(
+            within, owed, upper=False, unitriangular=True
+        )
+        steps = scales.of(own, moved, roots[:, own, None] * within)
+        stored[:, own] = take_turns(moved, steps, within, args.dtype)
+        targets[:, own].addcmul_(stored[:, own], steps, value=-1)
+    return stored
 
 
 def _damped(problem: Problem) -> torch.Tensor:
     """The fewer the tokens, the more it leans on the diagonal, and then on all channels alike."""
-    hessian, tokens = problem.hessian.nan_to_num(0, 0, 0), max(problem.tokens, 1)
+    hessian, tokens = problem.hessian.nan_to_num_(0, 0, 0), max(problem.tokens, 1)
     diagonal = hessian.diagonal()
     typical = diagonal.sort().values[len(diagonal) // 2] or diagonal.mean() or 1.0
     chance = max(0.0, len(diagonal) / tokens - 0.1) / 2

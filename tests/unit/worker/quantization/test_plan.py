@@ -7,7 +7,9 @@ from pydantic import ValidationError
 
 from quantcal_api.schemes import FormatName, SchemeName
 from quantcal_api.spec import Quantization
+from tests.support import reference
 from tests.support.models import write_tiny_model
+from tests.support.refining import written
 from tests.support.written import PAIRS, PLAIN, small_job, write_checkpoint
 
 SLIMQUANT = {"scheme": "w4a8", "format": "slimquant"}
@@ -147,3 +149,14 @@ def test_ignoring_the_router_spares_no_gate_proj_and_an_idle_rule_is_reported(tm
     warnings = capsys.readouterr().err
     assert "visual matches no linear module" in warnings
     assert "mlp.gate matches" not in warnings
+
+
+def test_a_warning_says_that_transformers_misreads_nvfp4_experts(tmp_path, capsys):
+    """Once transformers reads them, this fails, and the warning can go."""
+    source = write_tiny_model(tmp_path / "source", "qwen3_moe")
+    checkpoint = written(tmp_path / "job", source, "disabled", scheme="nvfp4a16")
+    assert "leaves out the global scales of NVFP4 experts" in capsys.readouterr().err
+    right, found = (
+        reference.load(each).model.layers[1].mlp.experts.down_proj for each in (source, checkpoint)
+    )
+    assert found.norm() > 100 * right.norm()

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from quantcal_api.schemes import PRESETS
-from quantcal_worker.refinement.solver import Solver
+from quantcal_worker.refinement.scale_choice import ScaleRule
+from quantcal_worker.refinement.solver import solve
 from quantcal_worker.refinement.sums import Sums
 
 ROWS, COLUMNS = 24, 320
@@ -20,8 +21,9 @@ def weights(seed=0):
 
 
 def problem(weight, exact, given=None, drift=None):
-    sums = Sums(weight, corrects=given is not None)
-    sums.add(exact, exact if given is None else given, torch.ones(len(exact)), drift)
+    given, sums = exact if given is None else given, Sums(weight, by_output=drift is not None)
+    misses = exact - given if drift is None else (exact - given) @ weight.T + drift
+    sums.add(given, misses, torch.ones(len(exact)))
     return sums.problem
 
 
@@ -29,7 +31,7 @@ def solved(name, *problems, observer="minmax"):
     scheme = PRESETS[name].scheme
     if scheme.weights.strategy == "group" and not scheme.weights.group_size:
         scheme = scheme.replace(weights=scheme.weights.replace(group_size=64))
-    modules = Solver(scheme, observer, torch.float32, [16, 8]).solve(problems)
+    modules = solve(ScaleRule(scheme, observer, torch.float32, [16, 8]), problems)
     return [torch.cat([each.expanded(scheme.weights) for each in members]) for members in modules]
 
 
@@ -62,6 +64,24 @@ def test_half_of_a_linear_error_in_the_inputs_and_of_the_drift_is_taken_back():
     [found] = solved("int8-dynamic", problem(weight, 1.2 * given, given, given @ missing.T / 5))
     expected = 1.1 * weight + missing / 10
     assert (given @ (found - expected).T).norm() < 0.02 * (given @ expected.T).norm()
+
+
+def test_the_inputs_misses_give_the_same_sums_as_the_outputs(monkeypatch):
+    monkeypatch.setattr("quantcal_worker.refinement.sums._BAND", 128)
+    exact, given = correlated(500), correlated(500, seed=1)
+    for found in (problem(weights(), exact, given, drift) for drift in (None, 0)):
+        hessian, pull = given.T @ given, given.T @ (exact - given) @ weights().T
+        assert (found.hessian - hessian).norm() < 1e-5 * hessian.norm()
+        assert (found.pull - pull).norm() < 1e-5 * pull.norm()
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "nvfp4a16", "mxfp8"])
+def test_a_module_is_rounded_alike_beside_one_of_another_size(scheme):
+    x = correlated(5000)
+    [alone] = solved(scheme, problem(weights(), x), observer="mse")
+    _, beside = solved(scheme, problem(weights(1) * 1e5, x), problem(weights(), x), observer="mse")
+    assert torch.isclose(alone, beside).all(1).sum() >= ROWS - 2
+    assert (x @ (alone - weights()).T).norm() < 0.1 * (x @ weights().T).norm()
 
 
 HARD_INPUTS = {
