@@ -81,7 +81,7 @@ def test_what_cannot_be_refined_is_refused_if_it_is_asked_for(enough, refusal, s
 
 def test_the_budget_takes_the_start_of_every_row_first(enough, monkeypatch):
     monkeypatch.setattr(refinement, "_ROW_TOKENS", 60)
-    monkeypatch.setitem(refinement.TOKEN_BUDGET, "cpu", 300)
+    monkeypatch.setattr(refinement, "MOST_TOKENS", 4 * 300)
     rows = token_rows([100] * 4)
     taken = [row.ids.tolist() for row in check(load_spec(enough())).refinement_rows]
     assert taken == [*(row[:60] for row in rows), rows[0][60:]]
