@@ -135,7 +135,7 @@ def ours(folder, subject, schemes, refine):
         before, after = (perplexity(each, runs.held_out) for each in (runs.exact, runs.served))
         [seconds] = (each["seconds"] for each in report["stages"] if each["stage"] == "quantize")
         line = (
-            f"quantcal {scheme}: {kl:.4f}, in {seconds:.0f} s, and perplexity "
+            f"quantcal {scheme}: {kl:.5f}, in {seconds:.0f} s, and perplexity "
             f"{before:.2f} to {after:.2f}. "
             f"verify found {report['kl']:.4f}, and {report['basePerplexity']:.2f} to "
             f"{report['perplexity']:.2f}"

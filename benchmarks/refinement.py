@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ WIDTHS = {
     "llama": LLAMA_3_8B,
     "hy3": HY3 | {"first_k_dense_replace": 0, "moe_intermediate_size": HY3["expert_hidden_dim"]},
 }
-SIZES = {"llama": [(2, 0), (8, 0)], "hy3": [(1, 16), (3, 16), (1, 192)]}
+SIZES = {"llama": [(8, 0), (16, 0)], "hy3": [(4, 16), (8, 16), (1, 192)]}
 """The layers and the experts of each run."""
 NARROW = {key: TINY_LLAMA[key] for key in ("hidden_size", "intermediate_size")} | {
     "num_attention_heads": 4,
@@ -77,7 +78,9 @@ def plan(folder, source, rows, samples):
 
 def refine(job):
     """Runs in a process of its own. Returns the seconds, and the device's and the host's GiB."""
-    import quantcal_worker.refinement.refiner  # noqa: F401
+    # The peer's imports take these in too, before its clock starts.
+    for module in ("transformers.modeling_utils", "quantcal_worker.refinement.refiner"):
+        import_module(module)
 
     start = time.perf_counter()
     quantize(load_spec(job))

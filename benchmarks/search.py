@@ -49,21 +49,24 @@ def described(label, kl, report):
     return f"{label}: {kl:.4f} at {bits:.3f} bits a weight{rounds}. verify found {report['kl']:.4f}"
 
 
-def ours(runs, scheme, bits, max_kl):
+def ours(runs, scheme, bits, max_kl, refine):
     larger = PRESETS[scheme].larger[0]
     small = layout_of(runs, scheme)
     large = layout_of(runs, scheme, overrides=[{"match": "layers", "scheme": larger}])
     spare = (bits - small.bits_per_weight) * sum(small.module_weights.values()) / 8
     most_bytes = int(small.size_bytes + spare)
 
-    searched, report = runs.measure(scheme, {"search": {"maxSize": f"{most_bytes / 1000}K"}})
+    def measure(settings, **limits):
+        return runs.measure(scheme, settings | {"refine": refine}, **limits)
+
+    searched, report = measure({"search": {"maxSize": f"{most_bytes / 1000}K"}})
     print(described("the search", searched, report), flush=True)
     overrides = [{"match": name, "scheme": larger} for name in ends_first(small, large, most_bytes)]
-    by_ends, report = runs.measure(scheme, {"overrides": overrides})
+    by_ends, report = measure({"overrides": overrides})
     print(described("the first and last layers", by_ends, report))
     print(f"The search's KL is {searched / by_ends:.2f} of that, and the target is 0.7", flush=True)
     if max_kl:
-        found = runs.measure(scheme, {"search": {}}, maxKl=max_kl)
+        found = measure({"search": {}}, maxKl=max_kl)
         print(described(f"the search for a KL of {max_kl:g}", *found), flush=True)
     return searched
 
@@ -76,12 +79,14 @@ def main(arguments=None):
     )
     parser.add_argument("--bits", type=float, default=5, help="of the mixes that are compared")
     parser.add_argument("--max-kl", type=float, default=0.03, help="0 leaves that search out")
+    parser.add_argument("--refine", choices=["auto", "disabled"], default="auto")
     peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
     subject = Subject.of(options)
     with tempfile.TemporaryDirectory() as folder:
-        searched = ours(Runs(Path(folder), subject), options.scheme, options.bits, options.max_kl)
+        runs = Runs(Path(folder), subject)
+        searched = ours(runs, options.scheme, options.bits, options.max_kl, options.refine)
     if options.scheme == "w4a16" and not options.no_peer:
         size = f"--mixed-bits={options.bits}"
         theirs = peer(peers.python(options), subject, "w4a16", AUTO_ROUND, size)

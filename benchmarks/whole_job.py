@@ -41,18 +41,19 @@ class Inputs:
         self.source = write_llama(folder / "source", config, options.layers)
         self.rows = write_token_rows(folder / "rows.jsonl", [self.tokens] * calibrated)
         self.held_out = write_token_rows(folder / "held-out.jsonl", [self.tokens] * held_out, 1)
-        self._samples = calibrated, held_out
+        self._samples, self._refine = (calibrated, held_out), options.refine
 
     def write_job(self, folder, variant, serving=None):
         calibrated, held_out = self._samples
         gate = {"uri": str(self.held_out), "samples": held_out}
+        kv_cache = {} if variant == "kv" else None
         return write_job(
             folder,
             self.source,
             self.rows,
             dataset={"samples": calibrated},
             engine={"device": DEVICE, "maxBatchedTokens": BATCH_ROWS * self.tokens},
-            quantization={"scheme": "fp8-static", "kvCache": {} if variant == "kv" else None},
+            quantization={"scheme": "fp8-static", "kvCache": kv_cache, "refine": self._refine},
             verification={"dataset": gate, "serving": serving},
         )
 
@@ -82,6 +83,7 @@ def measure(folder, inputs, variant, peer_python):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--refine", choices=["auto", "disabled"], default="auto")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tiny", action="store_true", help="a narrow model and a few short rows")
     parser.add_argument("--serving", action="store_true", help="time the last variant's serving")

@@ -24,7 +24,7 @@ spec:
   quantization:
     scheme: fp8-static
     kvCache: {k: static, v: static}
-    parallelism: 8  # Pods with no GPU.
+    parallelism: 8  # Pods that refine it, with one GPU each.
   verification:
     dataset: {uri: "s3://data/held-out.jsonl"}
     maxPerplexityIncrease: 0.02

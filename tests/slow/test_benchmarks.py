@@ -53,7 +53,7 @@ def test_the_refinement_benchmark_measures_two_depths_and_two_counts_of_experts(
     runs = figures(
         r"hy3, # layers, # experts, 128 tokens, on cpu: # s, .* # GiB of the host", printed
     )
-    assert [run[:2] for run in runs] == [[1, 16], [3, 16], [1, 192]]
+    assert [run[:2] for run in runs] == [[4, 16], [8, 16], [1, 192]]
     assert all(seconds > 0 and memory > 0.1 for _, _, seconds, memory in runs)
 
 

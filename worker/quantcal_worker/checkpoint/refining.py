@@ -8,9 +8,13 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
+import torch
+
+from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.checkpoint.conversion import LayerConverter
 from quantcal_worker.checkpoint.writer import Writer
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.dataset.sample import TokenIds
 from quantcal_worker.plan.types import Refinement
 from quantcal_worker.quantization.layout import Layout, Shard
@@ -66,7 +70,14 @@ def write_refined(
         writer.write_converted(*result)
         return result[0]
 
-    return compute.aside(store, refined(), most=1)
+    try:
+        yield from compute.aside(store, refined(), most=1)
+    except torch.OutOfMemoryError as error:
+        raise StageError(
+            Cause.OUT_OF_GPU_MEMORY,
+            "one layer does not fit on this GPU to be refined: give pods.quantize a larger GPU, or "
+            "set quantization.refine to disabled",
+        ) from error
 
 
 class _Step(NamedTuple):

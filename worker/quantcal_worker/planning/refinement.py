@@ -14,7 +14,7 @@ from quantcal_api.schemes import PRESETS
 from quantcal_api.spec import Quantization, Spec
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.packing import pack
-from quantcal_worker.common.sizes import parse_size
+from quantcal_worker.common.sizes import format_size, parse_size
 from quantcal_worker.dataset.sample import Sample, token_digest
 from quantcal_worker.model.names import split_model_layer
 from quantcal_worker.plan.types import Device, Refinement
@@ -22,6 +22,7 @@ from quantcal_worker.planning.rows import Rows, fitting_samples
 from quantcal_worker.quantization.algorithms.gptq import ENOUGH_TOKENS
 from quantcal_worker.quantization.formats import FORMATS
 from quantcal_worker.quantization.layout import Layout
+from quantcal_worker.refinement.solver import HESSIAN_VALUES
 
 MOST_TOKENS: Final = 2**17
 _ROW_TOKENS: Final = 2048
@@ -30,8 +31,9 @@ _SEGMENT_LAYERS: Final = 8
 """A segment forgets the errors before it. At this length that costs a few percent of the KL."""
 _SMALL_MODEL: Final = 2**28
 """A CPU refines so many weights in minutes."""
-_GAINING_SCHEMES: Final = ("w4a16", "w4a8", "nvfp4", "nvfp4a16", "mxfp4", "fp8-static")
-"""The schemes for which `auto` refines. docs/performance.md has the figures."""
+_SMALL_GPU: Final = 22 * 2**30
+_LEFT_BY_AUTO: Final = frozenset({"w8a16", "fp8-block"})
+"""The first loses next to nothing, and the second's gain has not been measured."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def is_wanted(quantization: Quantization) -> bool:
     if quantization.refine != "auto":
         return quantization.refine == "enabled"
     can_gain = quantization.error_feedback and not FORMATS[quantization.format].ROUNDS_TO_NEAREST
-    return can_gain and any(scheme in _GAINING_SCHEMES for scheme in quantization.schemes)
+    return can_gain and not _LEFT_BY_AUTO.issuperset(quantization.schemes)
 
 
 def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Device) -> Choice:
@@ -63,7 +65,7 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
             raise
         return Choice(why_not=str(error))  # Nothing else in the job needs that dataset.
     pieces = next(pack(_pieces(samples), len, _token_budget(spec.quantization, device)), [])
-    doubts = () if is_asked else _doubts(spec, layout, samples, device)
+    doubts = () if is_asked else _doubts(spec, layout, samples, sum(map(len, pieces)), device)
     obstacle = next(iter(doubts), None) or _obstacle(spec, layout, pieces)
     if obstacle and is_asked:
         raise StageError(Cause.INVALID_SPEC, f"quantization.refine is enabled, but {obstacle}")
@@ -80,7 +82,7 @@ def choose_refinement(spec: Spec, layout: Layout | None, rows: Rows, device: Dev
 
 
 def _token_budget(quantization: Quantization, device: Device) -> int:
-    """8-bit weights cause so little of a scheme's error that more tokens would gain nothing."""
+    """Beside their inputs, 8-bit weights cause little of the error, so they get less time."""
     bits = min(PRESETS[name].scheme.weights.dtype.num_bits for name in quantization.schemes)
     return MOST_TOKENS if device == "cuda" and bits < 8 else MOST_TOKENS // 4
 
@@ -92,8 +94,10 @@ def _pieces(samples: Sequence[Sample]) -> Iterator[Sample]:
         yield from (Sample(ids[start : start + _ROW_TOKENS]) for ids in texts if len(ids) > start)
 
 
-def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Device) -> Iterator[str]:
-    """Yields the reasons for which refining may not be worth it."""
+def _doubts(
+    spec: Spec, layout: Layout, samples: Sequence[Sample], tokens: int, device: Device
+) -> Iterator[str]:
+    """Yields the reasons for which refining on so many tokens may not be worth it."""
     if sum(map(len, samples)) < ENOUGH_TOKENS:
         yield f"that needs a dataset of {ENOUGH_TOKENS:,} tokens"
     if any(sample.spans for sample in samples):
@@ -104,18 +108,35 @@ def _doubts(spec: Spec, layout: Layout, samples: Sequence[Sample], device: Devic
     shapes = [tensors[f"{member}.weight"].shape for member in plan.members_of(plan.modules)]
     if device == "cpu" and sum(map(math.prod, shapes)) > _SMALL_MODEL:
         yield "the quantize stage has no GPU, and a CPU would take hours"
-    if device == "cuda" and (memory := spec.parallelism.gpu_memory):
-        largest = max(
-            sum(math.prod(tensors[name].shape) for name in layer.tensors if name in tensors)
-            for shard in layout.shards
-            for layer in shard.layers
-            if layer.modules
-        )
-        states = MOST_TOKENS * (layout.source.config.number("hidden_size") or 0)
-        hessian = max(2**28, *(columns**2 for _, columns in shapes))
-        # A layer in 16 bits, two quantized, eight copies of the states, and six of the Hessians.
-        if 4.25 * largest + 16 * states + 24 * hessian > parse_size(memory):
-            yield "one layer would not fit on a GPU"
+    if device == "cuda" and (needed := _device_bytes(layout, tokens)) > _gpu_bytes(spec, layout):
+        doubt = "more than" if spec.parallelism.gpu_memory else "which is not promised by"
+        yield f"one layer needs {format_size(needed)} of a GPU, {doubt} parallelism.gpuMemory"
+
+
+def _gpu_bytes(spec: Spec, layout: Layout) -> int:
+    """If the job does not say, a GPU is small, or just holds its share of the calibrated model."""
+    if stated := spec.parallelism.gpu_memory:
+        return parse_size(stated)
+    source = sum(each.size for each in layout.weights.tensors.values()) if spec.calibrates else 0
+    return max(_SMALL_GPU, source // spec.parallelism.tensor_parallel)
+
+
+def _device_bytes(layout: Layout, tokens: int) -> int:
+    """Counts a layer in 16 bits, two quantized, and eight copies of the states and the Hessians."""
+    tensors, plan = layout.weights.tensors, layout.plan
+    largest = max(
+        sum(math.prod(tensors[name].shape) for name in layer.tensors if name in tensors)
+        for shard in layout.shards
+        for layer in shard.layers
+        if layer.modules
+    )
+    states = tokens * (layout.source.config.number("hidden_size") or 0)
+    hessians = (
+        max(tensors[f"{name}.weight"].shape[1] for name in plan.members_of(plan.modules)) ** 2
+    )
+    if layout.source.config.experts:
+        hessians = max(hessians, HESSIAN_VALUES["cuda"])
+    return int(4.25 * largest) + 8 * (2 * states + 4 * hessians)
 
 
 def _obstacle(spec: Spec, layout: Layout, pieces: Sequence[Sample]) -> str | None:

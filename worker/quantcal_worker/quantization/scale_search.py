@@ -1,5 +1,6 @@
 """Searches for the scales of 4-bit weights that cause the least error in the module's output."""
 
+from functools import cache
 from typing import Final
 
 import torch
@@ -61,5 +62,11 @@ def _candidates(widest: torch.Tensor, allowed: WeightScales, signed: bool) -> to
         ratios, signed = (_NVFP4_RATIOS if allowed.global_scale else _MX_RATIOS), False
     else:
         ratios = _SIGNED_RATIOS if signed else _INTEGER_RATIOS
-    scales = allowed.round_up(widest * widest.new_tensor(ratios)[:, None, None])
+    scales = allowed.round_up(widest * _on_device(ratios, widest.device))
     return torch.stack([scales, -scales], 1).flatten(0, 1) if signed else scales
+
+
+@cache
+def _on_device(ratios: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """A copy for each search would wait for the GPU."""
+    return torch.tensor(ratios, dtype=torch.float32, device=device)[:, None, None]

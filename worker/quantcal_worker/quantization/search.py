@@ -15,6 +15,8 @@ _STEPS: Final = 2**16
 """The sizes between the smallest checkpoint and the largest are counted in this many steps."""
 _AIMS: Final = (0.95, 0.95, 0.85)
 """Each round aims at this share of the limit. The last has no later one to make up for a miss."""
+_CHANCE: Final = 0.08
+"""By this share of its loss a checkpoint may be unlucky, which is no sign of a floor."""
 _WORTH_A_ROUND: Final = 0.03
 """A checkpoint that has passed is written again only to save this share of its size."""
 
@@ -83,10 +85,14 @@ def next_round(record: SearchRecord) -> Round | None:
 
 def _estimate_for(overshoot: float, rounds: list[Round]) -> float:
     """Two rounds also show the loss that no scheme removes, such as that of an FP8 KV cache."""
-    points = [(0.0, 0.0), *((each.estimate, each.overshoot or 0) for each in rounds)]
-    (other_estimate, other_found), (estimate, found) = points[-2:]
+    estimate, found = rounds[-1].estimate, rounds[-1].overshoot or 0
     if not found:
         return math.inf
-    if (other_found - found) * (other_estimate - estimate) <= 0:
-        return 0  # Larger schemes did not help, so only the largest are left to try.
-    return estimate + (overshoot - found) * (other_estimate - estimate) / (other_found - found)
+    if not estimate:
+        return 0
+    slope = found / estimate
+    for earlier in rounds[-2:-1]:
+        gain = (earlier.overshoot or 0) - found + _CHANCE * found
+        slope = min(slope, gain / (earlier.estimate - estimate))
+    # If larger schemes did not help, only the largest are left to try.
+    return estimate + (overshoot - found) / slope if slope > 0 else 0

@@ -7,6 +7,7 @@ from typing import Final
 
 import torch
 
+from quantcal_worker.quantization.fake_quant import FakeQuant
 from quantcal_worker.refinement.solver import Problem
 from quantcal_worker.refinement.sums import Sums, product, weigh
 
@@ -27,6 +28,9 @@ class Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.activate, self.first, self.second = activate, list(first), list(second)
+        self.first_rules: dict[int, FakeQuant | None] = {}
+        self.second_rules: dict[int, FakeQuant | None] = {}
+        """How an engine rounds the input of each quantized matmul, by expert."""
         self.known_output: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -36,13 +40,14 @@ class Experts(torch.nn.Module):
         for expert, places in enumerate(_places(ids, len(self.first))):
             if len(places):
                 rows = places // ids.shape[1]
-                results = self.inner(expert, x[rows]) @ self.second[expert]().T
+                inner = _rounded(self.inner(expert, x[rows]), self.second_rules.get(expert))
+                results = inner @ self.second[expert]().T
                 output.index_add_(0, rows, results.float() * gates.flatten()[places, None])
         return output.to(x.dtype)
 
     def inner(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         """Returns the input of an expert's second matmul."""
-        return self.activate(x @ self.first[expert]().T)
+        return self.activate(_rounded(x, self.first_rules.get(expert)) @ self.first[expert]().T)
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,10 @@ class RoutedTokens:
             weighted = weigh(rows, factors)
             total = total + product(weighted, weighted)
         return total / max(self._tokens, 1)
+
+
+def _rounded(x: torch.Tensor, rule: FakeQuant | None) -> torch.Tensor:
+    return rule.apply(x) if rule and len(x) else x
 
 
 def _problem(

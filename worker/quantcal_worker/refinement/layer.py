@@ -19,15 +19,13 @@ from quantcal_worker.refinement.hidden_states import Batch
 from quantcal_worker.refinement.importance import drift_of, importance_of
 from quantcal_worker.refinement.passes import Passes, Seen
 from quantcal_worker.refinement.scale_choice import ScaleRule
-from quantcal_worker.refinement.solver import Problem, solve
+from quantcal_worker.refinement.solver import HESSIAN_VALUES, Problem, solve
 from quantcal_worker.refinement.sums import Sums
 
 InputRule = Callable[[FusedModule], FakeQuant | None]
 """Returns how an engine rounds a module's input, if it does."""
 
 _JOINS_THE_RESIDUAL: Final = re.compile(r".*\blayers\.\d+\.\w+\.(o|out|down)_proj")
-_HESSIAN_VALUES: Final = {"cuda": 2**28, "cpu": 2**23}
-"""Experts are solved in batches whose Hessians hold so many values."""
 
 
 class LayerRefiner:
@@ -110,17 +108,18 @@ class LayerRefiner:
         if source and quantized and first[0] in modules:
             importance = gates.float() * torch.cat(self._importance)[:, None]
             tokens = RoutedTokens(source, quantized, exact, given, ids, importance)
-            count = max(1, _HESSIAN_VALUES[ids.device.type] // max(source.first[0]().shape) ** 2)
+            count = max(1, HESSIAN_VALUES[ids.device.type] // max(source.first[0]().shape) ** 2)
             matmuls = (
-                (first, tokens.first_problem, quantized.first),
-                (second, tokens.second_problem, quantized.second),
+                (first, tokens.first_problem, quantized.first, quantized.first_rules),
+                (second, tokens.second_problem, quantized.second, quantized.second_rules),
             )
-            for names, problem_of, weights in matmuls:
+            for names, problem_of, weights, rules in matmuls:
                 for experts in spans(len(names), count):
                     batch = [modules[names[expert]] for expert in experts]
                     self._solve(batch, list(map(problem_of, experts)))
                     for expert, module in zip(experts, batch, strict=True):
                         weights[expert] = self._expanding(module, given.dtype)
+                        rules[expert] = self._input_rule(module)
         self._quantized.run_experts(routed)
 
     def _residual_factor(self, module: FusedModule) -> float | None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from quantcal_api.outcome import Cause
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.model.names import split_model_layer
 from quantcal_worker.quantization.layout import LayerPlan, Layout
@@ -32,7 +34,8 @@ class Refiner:
         self, layout: Layout, rows: Sequence[NDArray[np.int32]], device: torch.device
     ) -> None:
         self._layout, self._device = layout, device
-        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+        self._dtype = torch.bfloat16 if has_bfloat16 else torch.float32
         self._decoder = Decoder(layout)
         with torch.no_grad():
             self._exact = self._decoder.embed(rows, partial(self._load, lambda _, same: same))
@@ -73,5 +76,9 @@ class Refiner:
 
     def _load(self, fold: Fold, name: str) -> torch.Tensor:
         values = fold(name, self._layout.weights.load(name).to(self._device))
-        is_cast = values.is_floating_point() and not name.endswith(_IN_FLOAT32)
-        return values.to(self._dtype) if is_cast else values
+        if not values.is_floating_point():
+            return values
+        # The cast to an integer would hide it.
+        if not values.isfinite().all():
+            raise StageError(Cause.NOT_FINITE, f"{name} holds NaN or infinity")
+        return values if name.endswith(_IN_FLOAT32) else values.to(self._dtype)

@@ -6,12 +6,16 @@ from typing import Final, NamedTuple
 
 import torch
 
+from quantcal_api.outcome import Cause
 from quantcal_api.schemes import QuantizationArgs
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.packing import spans
 from quantcal_worker.quantization.algorithms.gptq import error_weights_of, take_turns
 from quantcal_worker.quantization.scaling import TORCH_DTYPES, Rounded
 from quantcal_worker.refinement.scale_choice import GroupScales, ScaleRule, WideScales
 
+HESSIAN_VALUES: Final = {"cuda": 2**28, "cpu": 2**23}
+"""Experts are solved in batches whose Hessians hold so many values."""
 _CORRECTION: Final = 0.5
 """The share of the least-squares correction that is applied. All of it would fit the noise too."""
 _DAMPING: Final = 0.15
@@ -61,6 +65,8 @@ def solve(rule: ScaleRule, problems: Sequence[Problem]) -> list[list[Rounded]]:
             else WideScales(rule, targets, diagonals, order)
         )
         stored = _round(targets, scales, lower, args)
+    if not stored.isfinite().all():
+        raise StageError(Cause.NOT_FINITE, "refining gave NaN: set quantization.refine to disabled")
     values = stored[batch, order.argsort()].mT.to(TORCH_DTYPES[args.dtype])
     return [
         [

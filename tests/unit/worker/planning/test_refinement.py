@@ -41,7 +41,8 @@ def refinement_line(quantcal, path):
         ({"dataset": {"samples": 3}, "quantization": ASKED}, "300 tokens, on the CPU"),
         ({"quantization": W4 | {"refine": "disabled"}}, "none"),
         ({"quantization": W4 | {"errorFeedback": False}}, "none"),
-        ({"quantization": {"scheme": "int8-dynamic"}}, "none"),
+        ({"quantization": {"scheme": "int8-dynamic"}}, "400 tokens, on the CPU"),
+        ({"quantization": {"scheme": "w8a16"}}, "none"),
     ],
 )
 def test_plan_says_whether_and_where(enough, quantcal, sections, line):
@@ -53,10 +54,30 @@ def test_the_operator_can_keep_the_stage_off_gpus(enough, quantcal, monkeypatch)
     assert refinement_line(quantcal, enough(**ON_A_GPU)) == "400 tokens, on the CPU"
 
 
-@pytest.mark.parametrize(("memory", "line"), [("200Mi", "on a GPU"), ("150Mi", "would not fit")])
-def test_the_hidden_states_must_fit_on_the_gpu(enough, quantcal, memory, line):
-    """Five copies of 131,072 tokens of 128 values take 160 MiB."""
-    assert line in refinement_line(quantcal, enough(**ON_A_GPU, parallelism={"gpuMemory": memory}))
+@pytest.mark.parametrize(("samples", "line"), [(4, "400 tokens"), (400, "none, because one layer")])
+def test_the_hidden_states_must_fit_on_the_gpu(enough, quantcal, rows, samples, line):
+    """Eight copies of 40,000 tokens of 128 values take 78 MiB."""
+    write_token_rows(rows, [100] * samples)
+    job = enough(**ON_A_GPU, dataset={"samples": samples}, parallelism={"gpuMemory": "75Mi"})
+    assert refinement_line(quantcal, job).startswith(line)
+
+
+def test_a_gpu_of_unknown_size_is_taken_to_hold_its_share_of_the_model(
+    enough, quantcal, monkeypatch
+):
+    monkeypatch.setattr(refinement, "_SMALL_GPU", 1)
+    assert "not promised by" in refinement_line(quantcal, enough(**ON_A_GPU))
+    monkeypatch.setattr(refinement, "_device_bytes", lambda *_: 1000)
+    assert refinement_line(quantcal, enough(**ON_A_GPU)) == "400 tokens, on a GPU"
+
+
+@pytest.mark.parametrize(("scheme", "tokens"), [("w4a16", 400), ("fp8-static", 100)])
+def test_eight_bit_weights_take_a_quarter_of_the_tokens(
+    enough, quantcal, monkeypatch, scheme, tokens
+):
+    monkeypatch.setattr(refinement, "MOST_TOKENS", 400)
+    line = refinement_line(quantcal, enough(**ON_A_GPU, quantization={"scheme": scheme}))
+    assert line == f"{tokens} tokens, on a GPU"
 
 
 def test_a_large_model_is_refined_only_on_a_gpu_and_its_pods_ask_for_one(
@@ -117,7 +138,7 @@ def test_a_checkpoint_that_an_earlier_release_did_not_refine_stays(
     enough, quantcal, monkeypatch, tmp_path
 ):
     with monkeypatch.context() as earlier:
-        earlier.setattr(refinement, "_GAINING_SCHEMES", ())
+        earlier.setattr(refinement, "_LEFT_BY_AUTO", {"w4a16"})
         quantize(prepare_and_merge(enough()))
     before = without_lock(tmp_path / "out/model")
     assert "holds an unrefined one" in refinement_line(quantcal, enough())

@@ -80,6 +80,14 @@ def test_a_wrong_estimate_is_corrected(truth, count):
     assert 0.08 < rounds[-1].kl <= 0.1
 
 
+@pytest.mark.parametrize("second", [0.1005, 0.104, 0.106])
+def test_two_narrow_misses_do_not_end_with_a_far_larger_checkpoint(second):
+    measured = iter([0.104, second, 0.09])
+    first, _, third = play(lambda _: next(measured), 0.1)
+
+    assert 0.55 * first.estimate < third.estimate < 0.8 * first.estimate
+
+
 def test_a_smaller_checkpoint_that_fails_gives_way_to_the_one_that_passed():
     first, second, third = play(lambda estimate: 0.04 if estimate < 0.1 else 0.2, 0.1)
 

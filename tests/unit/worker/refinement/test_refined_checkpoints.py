@@ -1,8 +1,12 @@
 """Refinement through the real stages. transformers judges the decoded checkpoints."""
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
+from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint.writer import Writer
+from quantcal_worker.common.errors import StageError
 from quantcal_worker.planning import refinement
 from quantcal_worker.quantization import layout
 from quantcal_worker.stages.quantize import quantize
@@ -78,3 +82,25 @@ def test_experts_that_see_no_token_stay_close_to_the_source(tmp_path):
     rounded = written(tmp_path / "a", source, "disabled", errorFeedback=False, clipping=False)
     refined = written(tmp_path / "b", source, lengths=(3,))
     assert divergence(source, refined) < 1.3 * divergence(source, rounded)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "int8-dynamic", "nvfp4"])
+def test_a_nan_in_an_expert_is_named_and_not_written(tmp_path, scheme):
+    source, name = write_tiny_model(tmp_path / "source", "qwen3_moe"), "experts.1.down_proj.weight"
+    for file in source.glob("*.safetensors"):
+        tensors = {key: values.clone() for key, values in load_file(file).items()}
+        for key in filter(lambda key: key.endswith(name), tensors):
+            tensors[key][0, 0] = torch.nan
+        save_file(tensors, file)
+    with pytest.raises(StageError, match=f"{name} holds NaN"):
+        written(tmp_path / "job", source, scheme=scheme)
+
+
+def test_a_layer_that_does_not_fit_ends_with_advice(tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("quantcal_worker.refinement.layer.solve", exhaust)
+    with pytest.raises(StageError, match="refine to disabled") as caught:
+        written(tmp_path / "job", write_tiny_model(tmp_path / "source", "llama"))
+    assert caught.value.cause is Cause.OUT_OF_GPU_MEMORY
