@@ -200,7 +200,7 @@ PRESETS: Final[dict[str, Preset]] = {
     "nvfp4": Preset(
         _scheme(_NVFP4, _NVFP4.replace(dynamic="local")),
         ("compressed-tensors", "modelopt"),
-        Limits(max_kl=0.35, max_perplexity_increase=0.35),
+        _FOUR_BITS,
         larger=("fp8-dynamic", "fp8-static"),
     ),
     "nvfp4a16": Preset(
@@ -212,7 +212,7 @@ PRESETS: Final[dict[str, Preset]] = {
     "mxfp4": Preset(
         _scheme(_MXFP4, _MXFP4.replace(dynamic=True)),
         ("compressed-tensors",),
-        Limits(max_kl=0.75, max_perplexity_increase=0.9),
+        Limits(max_kl=0.45, max_perplexity_increase=0.4),
         larger=("mxfp8",),
     ),
     "mxfp8": Preset(
