@@ -53,8 +53,8 @@ class Runs:
         write_rows(folder / "held-out.jsonl", self.held_out)
         self._dataset = {"uri": "rows.jsonl", "samples": len(calibration)}
         self.exact = log_probabilities(subject.source_model(), self.held_out)
-        self.served = None
-        """What the latest checkpoint predicts."""
+        self.checkpoint, self.served = folder / "out/model", None
+        """The latest checkpoint, and what it predicts."""
         run_job(folder, "all", subject, dataset=self._dataset, calibration={"collect": "all"})
 
     def job(self, scheme, settings, **limits):
@@ -73,7 +73,7 @@ class Runs:
     def measure(self, scheme, settings, **limits):
         """Returns the checkpoint's KL in transformers, and the job's report."""
         output = run_here(self.job(scheme, settings, **limits))
-        self.served = log_probabilities(as_served(output / "model", self._subject), self.held_out)
+        self.served = log_probabilities(as_served(self.checkpoint, self._subject), self.held_out)
         return mean_kl(self.exact, self.served), report_in(output)
 
 

@@ -14,12 +14,13 @@ from pathlib import Path
 from benchmarks import peers
 from benchmarks.accuracy import Runs, peer
 from benchmarks.accuracy_peers import AUTO_ROUND
-from benchmarks.divergence import Subject
+from benchmarks.divergence import Subject, log_probabilities, mean_kl
 from benchmarks.workloads import DEVICE
 from quantcal_api.schemes import PRESETS
 from quantcal_worker.engine import environment
 from quantcal_worker.model.names import layer_number
 from quantcal_worker.stages.check import check
+from tests.support import reference
 from tests.support.jobs import load_spec
 
 
@@ -68,6 +69,8 @@ def ours(runs, scheme, bits, max_kl, refine):
     if max_kl:
         found = measure({"search": {}}, maxKl=max_kl)
         print(described(f"the search for a KL of {max_kl:g}", *found), flush=True)
+        loaded = log_probabilities(reference.load(runs.checkpoint).to(DEVICE), runs.held_out)
+        print(f"As transformers loads it, its KL is {mean_kl(runs.exact, loaded):.4f}", flush=True)
     return searched
 
 

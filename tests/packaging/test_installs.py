@@ -43,7 +43,7 @@ def test_the_wheel_runs_the_laptop_example(installation, wheel, tmp_path):
 
 def test_the_last_commit_installs_from_a_git_url_and_runs_a_whole_job(installation, tmp_path):
     write_tiny_model(tmp_path / "tiny", "qwen3")
-    write_token_rows(tmp_path / "rows.jsonl", [60, 50, 64, 40] * 3)
+    write_token_rows(tmp_path / "rows.jsonl", [60, 50, 64, 40] * 8)
     job = yaml.safe_load((ROOT / "examples/laptop/job.yaml").read_text())
     job["spec"] |= {"model": {"uri": "tiny"}, "dataset": {"uri": "rows.jsonl", "samples": 8}}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))

@@ -46,6 +46,7 @@ def test_the_search_benchmark_compares_mixes_of_one_size(printed_by, subject):  
     assert 4.25 < by_ends[1] <= 6
     assert searched[0] <= by_ends[0]
     assert for_limit[0] < 0.0102
+    assert figures(r"loads it, its KL is #", printed) == [[pytest.approx(for_limit[0], abs=2e-4)]]
 
 
 def test_the_refinement_benchmark_measures_two_depths_and_two_counts_of_experts(printed_by):  # noqa: F811
