@@ -109,8 +109,8 @@ def _doubts(
     if device == "cpu" and sum(map(math.prod, shapes)) > _SMALL_MODEL:
         yield "the quantize stage has no GPU, and a CPU would take hours"
     if device == "cuda" and (needed := _device_bytes(layout, tokens)) > _gpu_bytes(spec, layout):
-        doubt = "more than" if spec.parallelism.gpu_memory else "which is not promised by"
-        yield f"one layer needs {format_size(needed)} of a GPU, {doubt} parallelism.gpuMemory"
+        size = format_size(needed)
+        yield f"one layer needs {size} of a GPU, and parallelism.gpuMemory does not promise that"
 
 
 def _gpu_bytes(spec: Spec, layout: Layout) -> int:
@@ -131,11 +131,8 @@ def _device_bytes(layout: Layout, tokens: int) -> int:
         if layer.modules
     )
     states = tokens * (layout.source.config.number("hidden_size") or 0)
-    hessians = (
-        max(tensors[f"{name}.weight"].shape[1] for name in plan.members_of(plan.modules)) ** 2
-    )
-    if layout.source.config.experts:
-        hessians = max(hessians, HESSIAN_VALUES["cuda"])
+    widest = max(tensors[f"{name}.weight"].shape[1] for name in plan.members_of(plan.modules))
+    hessians = max(widest**2, HESSIAN_VALUES["cuda"] if layout.source.config.experts else 0)
     return int(4.25 * largest) + 8 * (2 * states + 4 * hessians)
 
 

@@ -66,7 +66,7 @@ def test_a_gpu_of_unknown_size_is_taken_to_hold_its_share_of_the_model(
     enough, quantcal, monkeypatch
 ):
     monkeypatch.setattr(refinement, "_SMALL_GPU", 1)
-    assert "not promised by" in refinement_line(quantcal, enough(**ON_A_GPU))
+    assert "does not promise" in refinement_line(quantcal, enough(**ON_A_GPU))
     monkeypatch.setattr(refinement, "_device_bytes", lambda *_: 1000)
     assert refinement_line(quantcal, enough(**ON_A_GPU)) == "400 tokens, on a GPU"
 
