@@ -21,9 +21,13 @@ def causes(limits, kl, increase, agreement=0.7):
 
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_no_scheme_passes_the_figures_of_plain_4_bit_rounding(scheme):
-    """Either figure is enough. They are SmolLM2-135M's, on a few chats."""
+    """Either figure is enough. They are SmolLM2-135M's, on a few chats.
+
+    Refined MXFP4 costs that model more perplexity, so it must only stop its own unrefined figure.
+    """
+    increase = 0.73 if scheme == "mxfp4" else 0.23
     assert causes(PRESETS[scheme].limits, 0.5, 0) == ["KlTooHigh"]
-    assert causes(PRESETS[scheme].limits, 0, 0.23) == ["PerplexityTooHigh"]
+    assert causes(PRESETS[scheme].limits, 0, increase) == ["PerplexityTooHigh"]
 
 
 @pytest.mark.parametrize("limits", [PRESETS["w4a16"].limits, Limits(100, 100)], ids=str)
