@@ -23,7 +23,7 @@ def test_any_dp_gives_the_same_bytes_with_one_load_a_replica_and_no_noise(job, o
         )
         assert found == expected
     ours = ("Planned", "Starting", "Calibrating", "Merging", "Quantizing", "warning: errorFeedback")
-    ours += ("Loading the checkpoint", "Measuring the checkpoint")
+    ours += ("Loading the checkpoint", "Measuring the checkpoint", "The checkpoint will not be")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
 
 
