@@ -16,6 +16,8 @@ from tests.support.rows import token_rows, write_rows
 SCHEMES = {"fp8-static": 0.08, "w4a16": 0.3}
 """Each scheme, and a KL divergence that a tiny model stays under. Unrelated ones are near 1."""
 WITH_DRAFT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "nemotron_h_latent")
+ROW_SEEDS = {"qwen3_next": 5}
+"""The usual rows have a token for which two experts all but tie. One gives a range 19% wider."""
 
 
 def text_rows(lengths, seed=0):
@@ -27,6 +29,7 @@ class FamilyRuns:
 
     def __init__(self, family, folder, **sections):
         self.family, self._folder = family, folder
+        self.rows = text_rows(LENGTHS, ROW_SEEDS.get(family, 0))
         self.device = sections.get("engine", {}).get("device", "cpu")
         self.serving_arguments = sections.get("verification", {}).get("args", {})
         self.source = write_modern_model(folder / "source", family)
@@ -41,7 +44,7 @@ class FamilyRuns:
         return self._outputs[scheme]
 
     def run(self, name, quantization, **sections):
-        rows = write_rows(self._folder / "rows.jsonl", text_rows(LENGTHS))
+        rows = write_rows(self._folder / "rows.jsonl", self.rows)
         held_out = write_rows(self._folder / "held-out.jsonl", text_rows([200] * 3, seed=1))
         verification = {"dataset": {"uri": str(held_out), "samples": 3}}
         if "mxfp4" in self.family:
@@ -72,7 +75,7 @@ class FamilyChecks:
 
     def test_ranges_and_counts_agree_with_transformers(self, runs):
         output = runs.output("fp8-static")
-        seen = reference.observe(runs.plain, text_rows(LENGTHS))
+        seen = reference.observe(runs.plain, runs.rows)
         stored, counts = reference.stored_ranges(output), reference.stored_counts(output)
         # transformers has no MTP layers of this kind.
         stored = {key: bounds for key, bounds in stored.items() if not key.startswith("mtp.")}
