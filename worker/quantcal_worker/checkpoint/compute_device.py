@@ -4,7 +4,6 @@ import ctypes
 import os
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -33,18 +32,16 @@ class ComputeDevice:
         """What torch was allowed before, as by OMP_NUM_THREADS."""
         self.chunk_weights = 2**26 if device.type == "cuda" else 2**20
         """How many weights are rounded at once: few for a core's cache, many for a GPU."""
-        self._seconds_by_worker = defaultdict[int, float](float)
+        self._load = _Load(workers)
 
     @property
     def busy_seconds(self) -> float:
-        return sum(self._seconds_by_worker.copy().values()) / self._workers
+        return self._load.seconds
 
     def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         def timed(item: _Item) -> _Result:
-            start = time.monotonic()
-            result = work(item)
-            self._seconds_by_worker[threading.get_ident()] += time.monotonic() - start
-            return result
+            with self._load.of(1):
+                return work(item)
 
         return self._pool.map(timed, items)
 
@@ -59,13 +56,34 @@ class ComputeDevice:
     @contextmanager
     def exclusively(self) -> Iterator[None]:
         """Gives the whole device to this thread, for work that comes in large matmuls."""
-        start = time.monotonic()
         torch.set_num_threads(min(self._workers, self._threads))
+        try:
+            with self._load.of(self._workers):
+                yield
+        finally:
+            torch.set_num_threads(1)
+
+
+class _Load:
+    """Adds up the time for which the workers are busy, on average. None is busy twice at once."""
+
+    def __init__(self, workers: int) -> None:
+        self.seconds, self._workers, self._busy = 0.0, workers, 0
+        self._since, self._lock = time.monotonic(), threading.Lock()
+
+    @contextmanager
+    def of(self, workers: int) -> Iterator[None]:
+        self._change(workers)
         try:
             yield
         finally:
-            torch.set_num_threads(1)
-            self._seconds_by_worker[0] += (time.monotonic() - start) * self._workers
+            self._change(-workers)
+
+    def _change(self, workers: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self.seconds += (now - self._since) * min(self._busy / self._workers, 1)
+            self._since, self._busy = now, self._busy + workers
 
 
 @contextmanager
