@@ -8,7 +8,6 @@ from typing import Final, NamedTuple
 
 import torch
 
-from quantcal_api.outcome import Cause
 from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.checkpoint.smoothing_scales import smoothing_scales
 from quantcal_worker.common.errors import StageError
@@ -19,6 +18,7 @@ from quantcal_worker.quantization.algorithms import ALGORITHMS
 from quantcal_worker.quantization.algorithms.base import WeightAlgorithm
 from quantcal_worker.quantization.channel_stats import InputStats, LayerStats
 from quantcal_worker.quantization.fake_quant import FakeQuant
+from quantcal_worker.quantization.finite import check_result, check_source
 from quantcal_worker.quantization.formats.base import Quantized
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.plan import FusedModule, Members
@@ -87,7 +87,7 @@ class LayerConverter:
 
     def _copy(self, name: str, rows: range | None) -> list[NamedTensor]:
         values = self.smoothing.folded(name, self._weights.load(name, rows))
-        return [(name, check_finite(name, values.to(self._weights.dtype_of(name))))]
+        return [(name, check_result(name, values.to(self._weights.dtype_of(name))))]
 
     def _quantize(self, module: FusedModule) -> list[NamedTensor]:
         layout = self._layout
@@ -107,7 +107,7 @@ class LayerConverter:
                     raise StageError(error.cause, f"{member}: {error}") from error
                 assert values is not None
                 name = f"{member}.{suffix}"
-                stored.append((name, check_finite(name, values.to(spec.dtype))))
+                stored.append((name, check_result(name, values.to(spec.dtype))))
         return stored
 
     def _rounded(self, module: FusedModule, scale_dtype: torch.dtype) -> Iterator[Rounded]:
@@ -164,7 +164,7 @@ class LayerConverter:
             expanded = scaling.expand(scales, args, *chunk.shape)
             rounded = fitted.algorithm.round(chunk, expanded, args.dtype)
             # The cast to an integer would hide a NaN that the algorithm has made.
-            values[rows] = check_finite(f"{member}.weight", rounded)
+            values[rows] = check_result(f"{member}.weight", rounded)
             return scales
 
         scales = self._map_chunks(round_chunk, member, weight)
@@ -183,12 +183,8 @@ class LayerConverter:
         return {member: load(f"{member}.weight") for member in members}
 
     def _amax(self, member: str, weight: torch.Tensor) -> float:
-        amax = torch.stack(
-            self._map_chunks(lambda chunk, _: chunk.abs().max(), member, weight)
-        ).max()
-        if not amax.isfinite():
-            raise StageError(Cause.NOT_FINITE, f"{member}.weight holds NaN or infinity")
-        return float(amax)
+        peaks = self._map_chunks(lambda chunk, _: chunk.abs().max(), member, weight)
+        return float(check_source(f"{member}.weight", torch.stack(peaks)).max())
 
     def _map_chunks(
         self, work: Callable[[torch.Tensor, slice], torch.Tensor], member: str, weight: torch.Tensor
@@ -201,24 +197,6 @@ class LayerConverter:
 
         blocks = max(1, self._compute.chunk_weights // weight.shape[1] // _CHUNK_ROW_MULTIPLE)
         return list(self._compute.map(run, spans(len(weight), blocks * _CHUNK_ROW_MULTIPLE)))
-
-
-def check_finite(name: str, values: torch.Tensor) -> torch.Tensor:
-    """Returns the values unless one is NaN or infinite. Unlike isfinite, it makes no mask."""
-    if not values.is_floating_point() or not values.numel():
-        return values
-    if values.dtype == torch.float8_e4m3fn:
-        # It has no infinity, and its two NaNs are the largest signed and unsigned bytes.
-        is_finite = values.view(torch.int8).max() < 0x7F and values.view(torch.uint8).max() < 0xFF
-    else:
-        is_finite = torch.stack(values.aminmax()).isfinite().all()
-    if not is_finite:
-        raise StageError(
-            Cause.NOT_FINITE,
-            f"{name} would be published with NaN or infinity, as {values.dtype}. Check the "
-            "source's weights. If they are sound, add the module to quantization.ignore",
-        )
-    return values
 
 
 def _row_spans(stored: StoredTensor) -> Iterable[range | None]:

@@ -91,7 +91,8 @@ def _estimate_for(overshoot: float, rounds: list[Round]) -> float:
     if not estimate:
         return 0
     slope = found / estimate
-    for earlier in rounds[-2:-1]:
+    if len(rounds) > 1:
+        earlier = rounds[-2]
         gain = (earlier.overshoot or 0) - found + _CHANCE * found
         slope = min(slope, gain / (earlier.estimate - estimate))
     # If larger schemes did not help, only the largest are left to try.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final
+from typing import Final, NamedTuple
 
 import torch
 
@@ -11,10 +11,18 @@ from quantcal_worker.quantization.fake_quant import FakeQuant
 from quantcal_worker.refinement.solver import Problem
 from quantcal_worker.refinement.sums import Sums, product, weigh
 
-Weight = Callable[[], torch.Tensor]
-"""Returns a fused module's weight. A quantized one is expanded only while it is used."""
-
 _POOLED_AT_ONCE: Final = 2**14
+
+
+class Matmul(NamedTuple):
+    """One of an expert's two fused modules."""
+
+    weight: Callable[[], torch.Tensor]
+    """A quantized weight is expanded only while it is used."""
+    input_rule: FakeQuant | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.input_rule.apply(x) if self.input_rule and len(x) else x) @ self.weight().T
 
 
 class Experts(torch.nn.Module):
@@ -23,14 +31,11 @@ class Experts(torch.nn.Module):
     def __init__(
         self,
         activate: Callable[[torch.Tensor], torch.Tensor],
-        first: Sequence[Weight],
-        second: Sequence[Weight],
+        first: Sequence[Matmul],
+        second: Sequence[Matmul],
     ) -> None:
         super().__init__()
         self.activate, self.first, self.second = activate, list(first), list(second)
-        self.first_rules: dict[int, FakeQuant | None] = {}
-        self.second_rules: dict[int, FakeQuant | None] = {}
-        """How an engine rounds the input of each quantized matmul, by expert."""
         self.known_output: torch.Tensor | None = None
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -40,14 +45,13 @@ class Experts(torch.nn.Module):
         for expert, places in enumerate(_places(ids, len(self.first))):
             if len(places):
                 rows = places // ids.shape[1]
-                inner = _rounded(self.inner(expert, x[rows]), self.second_rules.get(expert))
-                results = inner @ self.second[expert]().T
+                results = self.second[expert](self.inner(expert, x[rows]))
                 output.index_add_(0, rows, results.float() * gates.flatten()[places, None])
         return output.to(x.dtype)
 
     def inner(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         """Returns the input of an expert's second matmul."""
-        return self.activate(_rounded(x, self.first_rules.get(expert)) @ self.first[expert]().T)
+        return self.activate(self.first[expert](x))
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class RoutedTokens:
     def first_problem(self, expert: int) -> Problem:
         """An expert may have fewer tokens than channels, so it also learns from its layer's."""
         exact, given, importance = self._of(expert)
-        problem = _problem(self.source.first[expert](), exact, given, importance)
+        problem = _problem(self.source.first[expert].weight(), exact, given, importance)
         hessian = problem.hessian.add_(self._pooled, alpha=len(self._pooled))
         return problem._replace(hessian=hessian, tokens=self._tokens)
 
@@ -73,7 +77,7 @@ class RoutedTokens:
         """The expert's first matmul must be quantized by now."""
         exact, given, importance = self._of(expert)
         inner = self.source.inner(expert, exact), self.quantized.inner(expert, given)
-        return _problem(self.source.second[expert](), *inner, importance)
+        return _problem(self.source.second[expert].weight(), *inner, importance)
 
     def _of(self, expert: int) -> Iterator[torch.Tensor]:
         places = self._places[expert]
@@ -98,10 +102,6 @@ class RoutedTokens:
             weighted = weigh(rows, factors)
             total = total + product(weighted, weighted)
         return total / max(self._tokens, 1)
-
-
-def _rounded(x: torch.Tensor, rule: FakeQuant | None) -> torch.Tensor:
-    return rule.apply(x) if rule and len(x) else x
 
 
 def _problem(

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from quantcal_api.outcome import Cause
-from quantcal_worker.common.errors import StageError
 from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.model.names import split_model_layer
+from quantcal_worker.quantization.finite import check_source
 from quantcal_worker.quantization.layout import LayerPlan, Layout
 from quantcal_worker.quantization.scaling import Rounded
 from quantcal_worker.refinement.decoder import Decoder
@@ -75,10 +74,6 @@ class Refiner:
         return dict(zip(names, loaded, strict=True))
 
     def _load(self, fold: Fold, name: str) -> torch.Tensor:
-        values = fold(name, self._layout.weights.load(name).to(self._device))
-        if not values.is_floating_point():
-            return values
-        # The cast to an integer would hide it.
-        if not values.isfinite().all():
-            raise StageError(Cause.NOT_FINITE, f"{name} holds NaN or infinity")
-        return values if name.endswith(_IN_FLOAT32) else values.to(self._dtype)
+        values = check_source(name, fold(name, self._layout.weights.load(name).to(self._device)))
+        keeps_its_type = not values.is_floating_point() or name.endswith(_IN_FLOAT32)
+        return values if keeps_its_type else values.to(self._dtype)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from quantcal_api.outcome import Cause
-from quantcal_worker.checkpoint.conversion import check_finite
 from quantcal_worker.common.errors import StageError
 from quantcal_worker.quantization import layout
+from quantcal_worker.quantization.finite import check_result
 from tests.support.models import configure, to_fp8_blocks, write_tiny_model
 from tests.support.written import PLAIN, write_checkpoint
 
@@ -91,7 +91,7 @@ def test_a_value_that_overflows_as_it_is_cast_is_not_published(tmp_path):
 def test_exactly_the_fp8_bytes_that_torch_takes_for_nan_are_refused():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     is_nan = values.float().isnan()
-    assert len(check_finite("w", values[~is_nan])) == 254
+    assert len(check_result("w", values[~is_nan])) == 254
     for value in values[is_nan].split(1):
         with pytest.raises(StageError):
-            check_finite("w", value)
+            check_result("w", value)
