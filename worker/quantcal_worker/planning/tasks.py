@@ -49,19 +49,20 @@ def plan_tasks(spec: Spec, source: SourceModel) -> TaskRequests:
             planned = PlannedTask(
                 name=task.name,
                 limit=task.limit,
-                questions=asked.questions,
+                questions=sum(asked.questions.values()),
                 digest=asked.digest,
                 chunks=[sum(each.length for each in chunk) for chunk in chunks],
             )
             found.planned.append(planned)
             found.chunks |= zip(planned.files("requests"), chunks, strict=True)
-            if note := _on_too_few(task, asked.questions):
+            fewest = min(asked.questions, key=asked.questions.__getitem__)
+            if note := _on_too_few(task, fewest, asked.questions[fewest]):
                 found.notes.append(note)
     return found
 
 
-def _on_too_few(task: Task, questions: int) -> str | None:
-    """The loss that is allowed should be two standard errors, even for a score near 1."""
+def _on_too_few(task: Task, part: str, questions: int) -> str | None:
+    """The loss that is allowed should be two standard errors, at least for a score near 1."""
     error = 2 * math.sqrt(_CHANGED_ANSWERS / questions)
     if task.min_recovery is None or error <= 1 - task.min_recovery:
         return None
@@ -70,6 +71,6 @@ def _on_too_few(task: Task, questions: int) -> str | None:
         needed = round(4 * _CHANGED_ANSWERS / (1 - task.min_recovery) ** 2)
         advice = f"raise its limit to {needed:,} questions or more, or {advice}"
     return (
-        f"{questions:,} questions of {task.name} are too few to tell a minRecovery of "
+        f"{questions:,} questions of {part} are too few to tell a minRecovery of "
         f"{task.min_recovery:g} from chance, which moves the score by about {error:.1%}: {advice}"
     )

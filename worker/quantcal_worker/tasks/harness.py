@@ -26,7 +26,7 @@ from quantcal_worker.dataset.tokens import load_tokenizer
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.tasks.library import TaskLibrary, explained
 from quantcal_worker.tasks.requests import Answer, Request
-from quantcal_worker.tasks.scores import Score, compare
+from quantcal_worker.tasks.scores import Score, compare, judged_parts
 
 _SEED: Final = 1234
 """lm-eval's default, so that both choose the same few-shot examples."""
@@ -41,7 +41,8 @@ _MOST_TOKENS: Final = 2**17
 @dataclass(frozen=True)
 class Asked:
     requests: list[Request]
-    questions: int
+    questions: dict[str, int]
+    """The number behind each score that is judged."""
     digest: str
 
 
@@ -55,7 +56,7 @@ class Harness:
         """Returns a task's requests. It also scores made-up answers, to find faults early."""
         with explained(name):
             model, results = self._run(self._load(name), limit, None)
-            return self._asked(model, results)
+            return self._asked(name, model, results)
 
     def score(
         self, name: str, limit: int | None, source: Sequence[Answer], checkpoint: Sequence[Answer]
@@ -86,14 +87,18 @@ class Harness:
             model, tasks, limit, bootstrap_iters=0, confirm_run_unsafe_code=trusts_code
         )
 
-    def _asked(self, model: "_Model", results: dict[str, Any]) -> Asked:
-        questions = {
-            f"{name}/{each['doc_id']}": each["doc_hash"]
-            for name, samples in results["samples"].items()
-            for each in samples
+    def _asked(self, name: str, model: "_Model", results: dict[str, Any]) -> Asked:
+        samples = results["samples"]
+        hashes = {
+            f"{task}/{each['doc_id']}": each["doc_hash"]
+            for task in samples
+            for each in samples[task]
         }
-        known = digest(self.library.digest, questions, model.requests)
-        return Asked(model.requests, len(questions), known)
+        questions = {
+            part: sum(len({each["doc_id"] for each in samples[task]}) for task in tasks)
+            for part, tasks in judged_parts(name, list(samples), results).items()
+        }
+        return Asked(model.requests, questions, digest(self.library.digest, hashes, model.requests))
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -34,16 +34,19 @@ def figure(score: float | None) -> str:
 
 def compare(name: str, loaded: Results, source: Results, checkpoint: Results) -> list[Score]:
     """`loaded` has lm-eval's tasks and groups for the name."""
-    tasks = loaded["tasks"]
-    parts = {name: list(tasks)} if _metrics(source, name) else {each: [each] for each in tasks}
     scores = []
-    for part, leaves in parts.items():
+    for part, leaves in judged_parts(name, list(loaded["tasks"]), source).items():
         own = [_score(part, each, leaves, source, checkpoint) for each in _metrics(source, part)]
         if not own:
             raise ValueError(f"{part} has no metric that is a number")
         gated = next((each for each in own if each.stderr is not None), own[0])
         scores += [each.replace(is_gated=each is gated) for each in own]
     return scores
+
+
+def judged_parts(name: str, tasks: list[str], results: Results) -> dict[str, list[str]]:
+    """Returns the tasks behind each score. A tag has no score of its own, nor have some groups."""
+    return {name: tasks} if _metrics(results, name) else {each: [each] for each in tasks}
 
 
 def _metrics(results: Results, name: str) -> list[str]:

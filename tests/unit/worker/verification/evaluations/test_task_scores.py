@@ -112,6 +112,17 @@ def test_plan_says_when_the_questions_are_too_few(run):
     assert ("50 questions of quiz" in enough, "too few to tell" in enough) == (True, False)
 
 
+def test_the_questions_of_a_tag_are_counted_for_each_task(run, folder):
+    for name, count in (("long", 30), ("short", 10)):
+        write_task(folder, name, questions(count), tag="both")
+    plan = run({"name": "both", "minRecovery": 0.9}, command="plan").stdout
+
+    assert ("40 questions of both" in plan, "10 questions of short are too few" in plan) == (
+        True,
+        True,
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
