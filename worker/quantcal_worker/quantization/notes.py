@@ -109,7 +109,7 @@ def on_other_loaders(plan: QuantizationPlan, config: ModelConfig) -> Iterator[st
     if config.experts and config.family.transformers_needs_stacks:
         yield (
             "vLLM needs these experts one by one, and transformers leaves such experts random "
-            "unless it is told how to stack them: see docs/models.md"
+            "unless it is told how to stack them: see quantcal's docs/models.md"
         )
 
 

@@ -15,6 +15,7 @@ from quantcal_api.spec import Quantization
 from quantcal_worker.model.config import CARD
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.quantization.layout import SOURCE_CARD
+from quantcal_worker.quantization.notes import on_other_loaders
 from quantcal_worker.report import formatting
 from quantcal_worker.report.contents import Report
 from quantcal_worker.report.serve_command import portable_serve_command
@@ -55,6 +56,7 @@ def render_card(job: JobContext, report: Report) -> str:
         source_card=SOURCE_CARD if SOURCE_CARD in layout.copies else None,
         serve=portable_serve_command(job),
         unknown_to_vllm=layout.format.unknown_to_vllm(layout.plan),
+        on_loaders=list(on_other_loaders(layout.plan, layout.source.config)),
         recipe=yaml.safe_dump({key: own for key, own in recipe.items() if own}, sort_keys=False),
     )
 

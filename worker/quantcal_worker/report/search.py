@@ -53,7 +53,9 @@ def suggest_search(job: JobContext) -> tuple[Search | None, list[str]]:
         notes.append("quantization.search needs a dataset")
     tried = quantization.search
     candidates = quantization.replace(search=tried or Search()).candidates
-    if tried and not tried.max_size and job.search:
+    if tried and tried.max_size:
+        notes.append("if a search with no maxSize has failed too, raise maxSize")
+    elif tried and job.search:
         last = job.search.rounds[-1]
         if (larger := Frontier(job.search).within_estimate(last.estimate / 4)).bytes > last.bytes:
             notes.append("the search ran out of rounds before it reached its largest checkpoint")

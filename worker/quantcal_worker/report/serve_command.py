@@ -53,7 +53,12 @@ def serve_command(job: JobContext) -> str:
 
 def portable_serve_command(job: JobContext) -> str:
     """Returns the command for the checkpoint's own folder, with nothing of the job's machines."""
-    return _server(job, ".", _needed_arguments(job))
+    arguments = _needed_arguments(job)
+    if job.layout.source.config.has_mxfp4_experts:
+        # Other kernels serve noise. Planning has held this to the names of those that do not.
+        given = check_user_arguments(job.spec.verification.args, "verification.args")
+        arguments |= {name: value for name, value in given.items() if name == "moe_backend"}
+    return _server(job, ".", arguments)
 
 
 def _needed_arguments(job: JobContext) -> Arguments:

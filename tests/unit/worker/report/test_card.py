@@ -10,7 +10,8 @@ from quantcal_worker.report.files import read_report
 from quantcal_worker.workspace.context import JobContext
 from tests.support import reports
 from tests.support.injected import LOOSE
-from tests.support.jobs import load_spec
+from tests.support.jobs import load_spec, write_job
+from tests.support.modern import write_modern_model
 from tests.support.written import PLAIN
 
 SOURCE_CARD = (
@@ -56,6 +57,27 @@ def test_it_has_the_figures_the_recipe_and_the_licence_but_no_path(run, tmp_path
     }
     assert not any(each in card.content for each in (tmp_path.name, "private", "jsonl", "MMLU"))
     assert (tmp_path / "out/model/README.source.md").read_bytes() == SOURCE_CARD.encode()
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "flags", "warning"),
+    [
+        ("gpt_oss_mxfp4", "fp8-dynamic", " --moe-backend marlin", "only vLLM reads MXFP4 experts"),
+        ("glm4_moe", "nvfp4a16", "", "leaves out the global scales"),
+    ],
+)
+def test_it_tells_what_a_loader_would_silently_get_wrong(
+    quantcal, engines, rows, tmp_path, family, scheme, flags, warning
+):
+    source = write_modern_model(tmp_path / family, family)
+    verification = LOOSE | {"args": {"moe_backend": "marlin"}}
+    settings = {"scheme": scheme} | PLAIN
+    job = write_job(tmp_path, source, rows, quantization=settings, verification=verification)
+    assert quantcal("run", job).exit_code == 0
+
+    card = (tmp_path / "out/model/README.md").read_text()
+    assert blocks(card, "sh") == [f"vllm serve . --tensor-parallel-size 1{flags}\n"]
+    assert warning in card
 
 
 def test_the_readme_of_a_private_folder_is_not_published(run, tmp_path):
