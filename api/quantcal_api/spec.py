@@ -233,8 +233,8 @@ class Quantization(ApiModel):
     modules: Literal["all", "routed-experts"] = "all"
     """The linear modules to quantize, apart from those in `ignore`."""
     ignore: list[ModuleRule] = Field(default_factory=list, max_length=1024)
-    """The modules to leave unquantized. Each entry is a name, a dotted suffix of one, or `re:` and
-    a pattern."""
+    """The modules to leave unquantized. Each entry is a run of whole name parts, such as
+    `layers.0.mlp`, or `re:` and a pattern."""
     overrides: list[Override] = Field(default_factory=list, max_length=1024)
     """Gives some modules another scheme. The first entry that matches a module wins, and `ignore`
     wins over all."""
@@ -339,7 +339,7 @@ class Verification(ApiModel):
     scheme has its own default."""
     max_perplexity_increase: float | None = Field(None, ge=0)
     """The job fails if perplexity grows by more than this fraction. Each scheme has its own
-    default, which is at most 0.2."""
+    default."""
     allow_emulation: bool = False
     """Publishes a checkpoint that vLLM has no kernel for on these GPUs, if it passes when emulated.
     Otherwise such a checkpoint fails."""

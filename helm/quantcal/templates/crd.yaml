@@ -594,10 +594,9 @@ spec:
                     type: string
                     default: all
                   ignore:
-                    description: 'The modules to leave unquantized. Each entry is a name, a dotted suffix of one, or `re:`
-                      and
+                    description: 'The modules to leave unquantized. Each entry is a run of whole name parts, such as
 
-                      a pattern.'
+                      `layers.0.mlp`, or `re:` and a pattern.'
                     items:
                       maxLength: 512
                       minLength: 1
@@ -803,7 +802,7 @@ spec:
                     type: number
                     description: 'The job fails if perplexity grows by more than this fraction. Each scheme has its own
 
-                      default, which is at most 0.2.'
+                      default.'
                   allowEmulation:
                     description: 'Publishes a checkpoint that vLLM has no kernel for on these GPUs, if it passes when emulated.
 
