@@ -46,9 +46,11 @@ UNLIMITED = {"maxKl": 100, "maxPerplexityIncrease": 100}
 class Runs:
     """Calibrates once, and then writes and measures checkpoints from those statistics."""
 
-    def __init__(self, folder, subject):
+    def __init__(self, folder, subject, *, many_rows=False):
         self._folder, self._subject = folder, subject
         calibration, self.held_out = subject.split_rows()
+        if many_rows:
+            calibration = subject.many_rows()
         write_rows(folder / "rows.jsonl", calibration)
         write_rows(folder / "held-out.jsonl", self.held_out)
         self._dataset = {"uri": "rows.jsonl", "samples": len(calibration)}

@@ -11,6 +11,7 @@ from benchmarks.workloads import DEVICE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 8
+ROWS_OF_AN_ARTICLE, SHORTEST_ROW = 6, 17
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,16 @@ class Subject:
         starts = [ids[: self.tokens] for ids in rows]
         seconds = [ids[self.tokens :] for ids in rows[:-HELD_OUT] if len(ids) == 2 * self.tokens]
         return starts[:-HELD_OUT] + seconds[:HELD_OUT], starts[-HELD_OUT:]
+
+    def many_rows(self):
+        """Returns about four times as many rows to calibrate on, from the same articles."""
+        articles = self.article_starts(ROWS_OF_AN_ARTICLE * self.tokens)[:-HELD_OUT]
+        pieces = (
+            ids[start : start + self.tokens]
+            for ids in articles
+            for start in range(0, len(ids), self.tokens)
+        )
+        return [ids for ids in pieces if len(ids) >= SHORTEST_ROW]
 
     def source_model(self):
         loader = transformers.AutoModelForCausalLM

@@ -34,7 +34,7 @@ RECIPES = {
     "int8-pdmix": {"scheme": "int8-pdmix", "format": "ascend"},
     "fp8-dynamic": {"scheme": "fp8-dynamic"},
     "fp8-block": {"scheme": "fp8-block"},
-    **{scheme: {"scheme": scheme} for scheme in ("nvfp4", "nvfp4a16", "mxfp4", "mxfp8")},
+    **{scheme: {"scheme": scheme} for scheme in ("w8a16", "nvfp4", "nvfp4a16", "mxfp4", "mxfp8")},
 }
 FEW_CHATS = 8
 

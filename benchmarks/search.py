@@ -3,7 +3,8 @@
     python -m benchmarks.search ARTICLES.jsonl [--no-peer] [--bits 5] [--max-kl 0.03] [--model M]
 
 The rows and the measure are those of `benchmarks.accuracy`. One mix gives the larger scheme to the
-first and last layers. The peer's is auto-round's own search, which is run for w4a16.
+first and last layers, and the search gets its very size. The peer's is auto-round's own search,
+which is run for w4a16 and on the usual rows.
 """
 
 import argparse
@@ -45,7 +46,7 @@ def ends_first(small, large, most_bytes):
 
 
 def described(label, kl, report):
-    rounds = f", in {len(report['search']['rounds'])} rounds" if report["search"] else ""
+    rounds = f", from round {len(report['search']['rounds'])}" if report["search"] else ""
     bits = report["checkpoint"]["bitsPerWeight"]
     return f"{label}: {kl:.4f} at {bits:.3f} bits a weight{rounds}. verify found {report['kl']:.4f}"
 
@@ -55,16 +56,15 @@ def ours(runs, scheme, bits, max_kl, refine):
     small = layout_of(runs, scheme)
     large = layout_of(runs, scheme, overrides=[{"match": "layers", "scheme": larger}])
     spare = (bits - small.bits_per_weight) * sum(small.module_weights.values()) / 8
-    most_bytes = int(small.size_bytes + spare)
+    ends = ends_first(small, large, small.size_bytes + spare)
 
     def measure(settings, **limits):
         return runs.measure(scheme, settings | {"refine": refine}, **limits)
 
-    searched, report = measure({"search": {"maxSize": f"{most_bytes / 1000}K"}})
-    print(described("the search", searched, report), flush=True)
-    overrides = [{"match": name, "scheme": larger} for name in ends_first(small, large, most_bytes)]
-    by_ends, report = measure({"overrides": overrides})
-    print(described("the first and last layers", by_ends, report))
+    by_ends, report = measure({"overrides": [{"match": name, "scheme": larger} for name in ends]})
+    print(described("the first and last layers", by_ends, report), flush=True)
+    searched, report = measure({"search": {"maxSize": f"{report['checkpoint']['bytes'] / 1000}K"}})
+    print(described("the search", searched, report))
     print(f"The search's KL is {searched / by_ends:.2f} of that, and the target is 0.7", flush=True)
     if max_kl:
         found = measure({"search": {}}, maxKl=max_kl)
@@ -83,14 +83,15 @@ def main(arguments=None):
     parser.add_argument("--bits", type=float, default=5, help="of the mixes that are compared")
     parser.add_argument("--max-kl", type=float, default=0.03, help="0 leaves that search out")
     parser.add_argument("--refine", choices=["auto", "disabled"], default="auto")
+    parser.add_argument("--many-rows", action="store_true", help="those of benchmarks.stride")
     peers.add_arguments(parser)
     options = parser.parse_args(arguments)
     environment.configure(DEVICE)  # This must come before transformers imports Triton.
     subject = Subject.of(options)
     with tempfile.TemporaryDirectory() as folder:
-        runs = Runs(Path(folder), subject)
+        runs = Runs(Path(folder), subject, many_rows=options.many_rows)
         searched = ours(runs, options.scheme, options.bits, options.max_kl, options.refine)
-    if options.scheme == "w4a16" and not options.no_peer:
+    if options.scheme == "w4a16" and not (options.no_peer or options.many_rows):
         size = f"--mixed-bits={options.bits}"
         theirs = peer(peers.python(options), subject, "w4a16", AUTO_ROUND, size)
         print(f"The search's KL is {searched / theirs:.2f} of that of auto-round's search")

@@ -14,22 +14,18 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.accuracy import TARGETS, as_served, run_job
-from benchmarks.divergence import HELD_OUT, Subject, log_probabilities, mean_kl
+from benchmarks.divergence import Subject, log_probabilities, mean_kl
 from benchmarks.workloads import DEVICE
-from quantcal_worker.common.packing import spans
 from quantcal_worker.engine import environment
 from quantcal_worker.planning import units
 from tests.support.rows import write_rows
 
 VARIANTS = {"default": nullcontext(), "every": mock.patch.object(units, "with_stride", list)}
 SCHEMES = ["fp8-static", "int8-dynamic", "int8-static", "w4a16"]
-ROWS_OF_AN_ARTICLE, SHORTEST_ROW = 6, 17
 
 
 def measure(folder, subject, schemes):
-    articles = subject.article_starts(ROWS_OF_AN_ARTICLE * subject.tokens)[:-HELD_OUT]
-    pieces = (ids[at.start : at.stop] for ids in articles for at in spans(len(ids), subject.tokens))
-    rows = [ids for ids in pieces if len(ids) >= SHORTEST_ROW]
+    rows = subject.many_rows()
     dataset = {"uri": str(write_rows(folder / "rows.jsonl", rows)), "samples": len(rows)}
     # The default batches, since with small ones only the first units would collect products.
     engine = {"gpuMemoryUtilization": 0.3}

@@ -41,9 +41,8 @@ def test_the_stride_benchmark_skips_tokens_only_by_default(printed_by, subject, 
 
 def test_the_search_benchmark_compares_mixes_of_one_size(printed_by, subject):  # noqa: F811
     printed = printed_by(search, *subject.arguments, "--no-peer --bits 6 --max-kl 0.01")
-    searched, by_ends, for_limit = figures(r": # at # bits a weight", printed)
-    assert 4.25 < searched[1] <= 6
-    assert 4.25 < by_ends[1] <= 6
+    by_ends, searched, for_limit = figures(r": # at # bits a weight", printed)
+    assert 4.25 < searched[1] <= by_ends[1] <= 6
     assert searched[0] <= by_ends[0]
     assert for_limit[0] < 0.0102
     assert figures(r"loads it, its KL is #", printed) == [[pytest.approx(for_limit[0], abs=2e-4)]]
