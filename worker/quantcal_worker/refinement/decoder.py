@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from quantcal_worker.common import fp4
 from quantcal_worker.model.names import experts_of, layer_of, module_key, natural_order, tower_of
 from quantcal_worker.quantization.layout import Layout
-from quantcal_worker.refinement.experts import Experts, Matmul
+from quantcal_worker.refinement.experts import Experts, Weight
 from quantcal_worker.refinement.hidden_states import Batch, Call
 
 Load = Callable[[str], torch.Tensor]
@@ -93,11 +93,11 @@ class Decoder:
         if not (members := self._experts.get(f"model.layers.{number}")):
             return layer
 
-        def matmul(fused: str) -> Matmul:
-            return Matmul(lambda: torch.cat([load(f"{name}.weight") for name in members[fused]]))
+        def weight(fused: str) -> Weight:
+            return lambda: torch.cat([load(f"{member}.weight") for member in members[fused]])
 
         for block in [each for each in layer.modules() if hasattr(each, "experts")]:
-            matmuls = (list(map(matmul, names)) for names in self.expert_modules(number))
+            matmuls = (list(map(weight, names)) for names in self.expert_modules(number))
             stacked: Any = block.experts
             if not hasattr(stacked, "has_gate"):
                 # A cycle would keep the layer's weights until the next full collection.

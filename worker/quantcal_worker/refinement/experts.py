@@ -3,36 +3,30 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final, NamedTuple
+from typing import Final
 
 import torch
 
-from quantcal_worker.quantization.fake_quant import FakeQuant
 from quantcal_worker.refinement.solver import Problem
 from quantcal_worker.refinement.sums import Sums, product, weigh
+
+Weight = Callable[[], torch.Tensor]
+"""Returns a fused module's weight. A quantized one is expanded only while it is used."""
 
 _POOLED_AT_ONCE: Final = 2**14
 
 
-class Matmul(NamedTuple):
-    """One of an expert's two fused modules."""
-
-    weight: Callable[[], torch.Tensor]
-    """A quantized weight is expanded only while it is used."""
-    input_rule: FakeQuant | None = None
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return (self.input_rule.apply(x) if self.input_rule and len(x) else x) @ self.weight().T
-
-
 class Experts(torch.nn.Module):
-    """Stands in for transformers' experts, whose weights would all have to be in one stack."""
+    """Stands in for transformers' experts, whose weights would all have to be in one stack.
+
+    Unlike other modules' inputs, theirs are never rounded here. That measures no better.
+    """
 
     def __init__(
         self,
         activate: Callable[[torch.Tensor], torch.Tensor],
-        first: Sequence[Matmul],
-        second: Sequence[Matmul],
+        first: Sequence[Weight],
+        second: Sequence[Weight],
     ) -> None:
         super().__init__()
         self.activate, self.first, self.second = activate, list(first), list(second)
@@ -45,13 +39,13 @@ class Experts(torch.nn.Module):
         for expert, places in enumerate(_places(ids, len(self.first))):
             if len(places):
                 rows = places // ids.shape[1]
-                results = self.second[expert](self.inner(expert, x[rows]))
+                results = self.inner(expert, x[rows]) @ self.second[expert]().T
                 output.index_add_(0, rows, results.float() * gates.flatten()[places, None])
         return output.to(x.dtype)
 
     def inner(self, expert: int, x: torch.Tensor) -> torch.Tensor:
         """Returns the input of an expert's second matmul."""
-        return self.activate(self.first[expert](x))
+        return self.activate(x @ self.first[expert]().T)
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ class RoutedTokens:
     def first_problem(self, expert: int) -> Problem:
         """An expert may have fewer tokens than channels, so it also learns from its layer's."""
         exact, given, importance = self._of(expert)
-        problem = _problem(self.source.first[expert].weight(), exact, given, importance)
+        problem = _problem(self.source.first[expert](), exact, given, importance)
         hessian = problem.hessian.add_(self._pooled, alpha=len(self._pooled))
         return problem._replace(hessian=hessian, tokens=self._tokens)
 
@@ -77,7 +71,7 @@ class RoutedTokens:
         """The expert's first matmul must be quantized by now."""
         exact, given, importance = self._of(expert)
         inner = self.source.inner(expert, exact), self.quantized.inner(expert, given)
-        return _problem(self.source.second[expert].weight(), *inner, importance)
+        return _problem(self.source.second[expert](), *inner, importance)
 
     def _of(self, expert: int) -> Iterator[torch.Tensor]:
         places = self._places[expert]

@@ -14,7 +14,7 @@ from quantcal_worker.quantization.layout import Layout
 from quantcal_worker.quantization.plan import FusedModule
 from quantcal_worker.quantization.scaling import Rounded
 from quantcal_worker.refinement.decoder import Decoder, Load
-from quantcal_worker.refinement.experts import Matmul, RoutedTokens
+from quantcal_worker.refinement.experts import RoutedTokens, Weight
 from quantcal_worker.refinement.hidden_states import Batch
 from quantcal_worker.refinement.importance import drift_of, importance_of
 from quantcal_worker.refinement.passes import Passes, Seen
@@ -108,9 +108,8 @@ class LayerRefiner:
         if source and quantized and first[0] in modules:
             importance = gates.float() * torch.cat(self._importance)[:, None]
             tokens = RoutedTokens(source, quantized, exact, given, ids, importance)
-            widest = max(source.first[0].weight().shape)
-            count = max(1, HESSIAN_VALUES[ids.device.type] // widest**2)
-            for names, problem_of, matmuls in (
+            count = max(1, HESSIAN_VALUES[ids.device.type] // max(source.first[0]().shape) ** 2)
+            for names, problem_of, weights in (
                 (first, tokens.first_problem, quantized.first),
                 (second, tokens.second_problem, quantized.second),
             ):
@@ -118,7 +117,7 @@ class LayerRefiner:
                     batch = [modules[names[expert]] for expert in experts]
                     self._solve(batch, list(map(problem_of, experts)))
                     for expert, module in zip(experts, batch, strict=True):
-                        matmuls[expert] = self._quantized_matmul(module, given.dtype)
+                        weights[expert] = self._expanding(module, given.dtype)
         self._quantized.run_experts(routed)
 
     def _residual_factor(self, module: FusedModule) -> float | None:
@@ -136,12 +135,9 @@ class LayerRefiner:
         for module, members in zip(modules, solved, strict=True):
             self._rounded |= zip(module.members, members, strict=True)
 
-    def _quantized_matmul(self, module: FusedModule, dtype: torch.dtype) -> Matmul:
+    def _expanding(self, module: FusedModule, dtype: torch.dtype) -> Weight:
         members, args = [self._rounded[member] for member in module.members], module.scheme.weights
-        return Matmul(
-            lambda: torch.cat([member.expanded(args) for member in members]).to(dtype),
-            self._input_rule(module),
-        )
+        return lambda: torch.cat([member.expanded(args) for member in members]).to(dtype)
 
 
 def _round_input(rule: FakeQuant, _: object, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
