@@ -15,6 +15,8 @@ from tests.support.rows import token_rows, write_rows
 
 SCHEMES = {"fp8-static": 0.08, "w4a16": 0.3}
 """Each scheme, and a KL divergence that a tiny model stays under. Unrelated ones are near 1."""
+MORE_ON_A_GPU = {("gemma4_edge", "fp8-static"): 0.01}
+"""In float32 its KL is 0.074. A GPU adds 0.005 for bfloat16, and also rounds queries to FP8."""
 WITH_DRAFT = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe", "nemotron_h_latent")
 ROW_SEEDS = {"qwen3_next": 5}
 """The usual rows have a token for which two experts all but tie. One gives a range 19% wider."""
@@ -69,7 +71,8 @@ class FamilyChecks:
         report = report_in(output)
         assert (output / "model" / "config.json").exists()
         assert report["served"]
-        assert 0 < report["kl"] < SCHEMES[scheme]
+        more = MORE_ON_A_GPU.get((runs.family, scheme), 0) if runs.device == "cuda" else 0
+        assert 0 < report["kl"] < SCHEMES[scheme] + more
         if runs.family in WITH_DRAFT:
             assert 0 < report["draft"]["kl"] < 2 * SCHEMES[scheme]
 

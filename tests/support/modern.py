@@ -230,7 +230,8 @@ MODERN = {
     "gpt_oss": Recipe("GptOssForCausalLM", _GPT_OSS),
     "gpt_oss_mxfp4": Recipe(
         "GptOssForCausalLM",
-        _GPT_OSS,
+        # On Hopper, vLLM's Triton kernel for MXFP4 needs more than 128 outputs.
+        _GPT_OSS | {"hidden_size": 256},
         edits=(_to_mxfp4,),
         saved_config={
             "quantization_config": {
