@@ -52,7 +52,8 @@ def write_refined(
         return [writer.converter(layer, compute, is_refined=True) for layer in step.shard.layers]
 
     def refined() -> Iterator[tuple[Shard, list[LayerConverter]]]:
-        refiner = Refiner(writer.layout, rows, compute.device)
+        layers = (layer for step in steps for layer in step.shard.layers)
+        refiner = Refiner(writer.layout, layers, rows, compute.device)
         for step, converters in zip(steps, compute.aside(prepare, steps, most=2), strict=True):
             if step.starts_segment:
                 refiner.restart()

@@ -80,6 +80,11 @@ class WeightReader:
         """Returns the type of a tensor's values, after any block scales are applied."""
         return self.model_dtype if name in self.block_scales else DTYPES[self.tensors[name].dtype]
 
+    def loaded_bytes(self, name: str) -> int:
+        return self.tensors[name].size * (
+            torch.float32.itemsize if name in self.block_scales else 1
+        )
+
     def load(self, name: str, rows: range | None = None) -> torch.Tensor:
         """Loads a tensor or some of its rows as stored, or in float32 if it is block-FP8."""
         stored = self.tensors[name]
