@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Final
 
@@ -23,8 +22,8 @@ Stream = Callable[[str, int, int], Iterator[bytes]]
 _REQUESTS_A_FILE: Final = 4
 """A batch takes at most this many requests a file, and fetches the gaps that this leaves."""
 _GAP_WORTH_A_REQUEST: Final = 16 * 2**20
-_BATCHES_KEPT: Final = 2
-"""The quantizer begins its next shard before it has finished the last."""
+_BATCHES_KEPT: Final = 3
+"""While the quantizer refines a shard, it reads from the next and writes the last."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class Spool:
                 self._ranges[run.ranges[0].file] += [(each, run) for each in run.ranges]
         for ranges in self._ranges.values():
             ranges.sort(key=lambda pair: pair[0])
-        self._copies: Callable[[int], dict[_Run, _Copy]] = lru_cache(_BATCHES_KEPT)(lambda _: {})
+        self._copies: dict[int, dict[_Run, _Copy]] = {}
 
     def read(self, file: str, start: int, end: int) -> memoryview:
         """Reads all or part of one of the batches' ranges."""
@@ -56,7 +55,10 @@ class Spool:
             raise StageError(Cause.INVALID_MODEL, f"{file} has tensors whose bytes overlap")
         with _disk_errors():
             with self._lock:
-                copies = self._copies(run.batch)
+                copies = self._copies.setdefault(run.batch, {})
+                if len(self._copies) > _BATCHES_KEPT:
+                    # A neighbour is still to be read, however long it has rested.
+                    del self._copies[max(self._copies, key=lambda kept: abs(kept - run.batch))]
                 copy = copies.get(run) or copies.setdefault(run, _Copy(run.ranges))
             return copy.read(self._stream, start, end)
 

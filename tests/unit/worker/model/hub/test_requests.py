@@ -4,6 +4,7 @@ import json
 import random
 import tracemalloc
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,16 +12,20 @@ from safetensors.torch import load_file, save_file
 
 from quantcal_api.outcome import Cause
 from quantcal_api.spec import Model, Storage
+from quantcal_worker.checkpoint.compute_device import ComputeDevice
 from quantcal_worker.common.errors import StageError
+from quantcal_worker.common.lookahead import map_ahead
 from quantcal_worker.model.hub import spool
 from quantcal_worker.model.origin import ByteRange
 from quantcal_worker.model.source import SourceModel
 from quantcal_worker.quantization import layout
+from quantcal_worker.refinement import refiner
 from quantcal_worker.stages.quantize import quantize
 from tests.storage.hub import REPOSITORY, TOKEN, WINDOW_SECONDS, as_the_hub
 from tests.support import families
 from tests.support.jobs import contents
 from tests.support.models import to_fp8_blocks, write_tiny_model
+from tests.support.refining import planned
 from tests.support.stored import prepare_and_merge
 from tests.support.written import small_job
 
@@ -94,6 +99,27 @@ def test_a_moe_takes_a_few_requests_a_file(tmp_path, monkeypatch, serves, scheme
     assert not any(TOKEN in str(headers) for headers in hub.cdn_requests)
 
 
+def test_refining_as_on_a_gpu_fetches_each_layer_from_a_mirror_once(tmp_path, monkeypatch):
+    """One shard is smoothed while the last is refined, and the one before that is written."""
+    monkeypatch.setattr(layout, "SHARD_BYTES", 1)
+    monkeypatch.setattr(refiner, "_BYTES_AHEAD", 2**16)
+    monkeypatch.setattr(ComputeDevice, "aside", staticmethod(partial(map_ahead, threads=1)))
+    source = write_tiny_model(tmp_path / "source", "llama", num_hidden_layers=8)
+    fill, fetched = spool._Copy._fill, []
+
+    def counted(copy, stream):
+        fetched.append(copy._ranges[0])
+        fill(copy, stream)
+
+    with as_the_hub(monkeypatch, tmp_path / "home", contents(source)) as hub:
+        hub.serves = "ranges"
+        spec = planned(tmp_path / "job", URI, lengths=(64,) * 4, smoothing=True)
+        monkeypatch.setattr(spool._Copy, "_fill", counted)
+        quantize(spec)
+    # The embedding and the last norm are also read before the first layer.
+    assert 8 <= len(set(fetched)) >= len(fetched) - 2
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     files = {"config.json": b"{}", WEIGHTS: random.Random(0).randbytes(200_000)}
@@ -150,7 +176,7 @@ def test_scattered_tensors_take_few_requests_too(hub, monkeypatch):
     assert len(hub.requests) == 1 + 4
 
 
-def test_a_mirrors_bytes_wait_on_a_disk_and_only_two_batches_at_once(hub, tmp_path):
+def test_a_mirrors_bytes_wait_on_a_disk_and_only_three_batches_at_once(hub, tmp_path):
     size = 4 * 2**20
     hub.files[WEIGHTS] = bytes(5 * size)
     read = origin().batch_reader([ByteRange(WEIGHTS, n * size, (n + 1) * size)] for n in range(5))
@@ -165,7 +191,7 @@ def test_a_mirrors_bytes_wait_on_a_disk_and_only_two_batches_at_once(hub, tmp_pa
         for link in Path("/proc/self/fd").iterdir()
         if link.resolve().is_relative_to(tmp_path / "cache")
     ]
-    assert len(held) == 2
+    assert len(held) == 3
 
 
 def test_a_cache_that_cannot_hold_a_mirrors_bytes_is_named(hub, tmp_path, monkeypatch):
