@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from benchmarks.workloads import DEVICE
+from quantcal_worker.common.packing import spans
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 8
@@ -57,9 +58,7 @@ class Subject:
         """Returns about four times as many rows to calibrate on, from the same articles."""
         articles = self.article_starts(ROWS_OF_AN_ARTICLE * self.tokens)[:-HELD_OUT]
         pieces = (
-            ids[start : start + self.tokens]
-            for ids in articles
-            for start in range(0, len(ids), self.tokens)
+            ids[at.start : at.stop] for ids in articles for at in spans(len(ids), self.tokens)
         )
         return [ids for ids in pieces if len(ids) >= SHORTEST_ROW]
 

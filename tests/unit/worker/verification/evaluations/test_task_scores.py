@@ -117,10 +117,8 @@ def test_the_questions_of_a_tag_are_counted_for_each_task(run, folder):
         write_task(folder, name, questions(count), tag="both")
     plan = run({"name": "both", "minRecovery": 0.9}, command="plan").stdout
 
-    assert ("40 questions of both" in plan, "10 questions of short are too few" in plan) == (
-        True,
-        True,
-    )
+    assert "40 questions of both" in plan
+    assert "10 questions of short are too few" in plan
 
 
 @pytest.mark.parametrize(
