@@ -323,7 +323,7 @@ def write_model(folder, recipe):
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**recipe.config))
     for name, parameter in model.named_parameters():
-        _draw(name, parameter.data)
+        _draw(name, parameter.data, recipe.config.get("hidden_size", HIDDEN))
     for parameter in model.parameters():  # Casting the model would spoil Llama 4's complex buffer.
         parameter.data = parameter.data.bfloat16()
     model.save_pretrained(folder)
@@ -339,10 +339,10 @@ def write_model(folder, recipe):
     return folder
 
 
-def _draw(name, values):
+def _draw(name, values, width):
     """With transformers' own small weights a block would change little, and so hide a fault."""
     if values.ndim in (2, 3) and "conv" not in name:
-        values.normal_(0, HIDDEN**-0.5)
+        values.normal_(0, width**-0.5)
     elif name.endswith("bias"):
         values += torch.randn_like(values) / 20
     elif values.ndim == 1 and "norm" in name:
