@@ -1,6 +1,9 @@
 """vLLM judges a class that no family has tested while the job is planned."""
 
+import tempfile
+
 import pytest
+import torch
 
 from quantcal_api.outcome import Cause
 from quantcal_worker.common.errors import StageError
@@ -40,6 +43,36 @@ def test_a_class_that_vllm_lacks_is_refused(tmp_path):
 def test_a_tensor_that_vllm_needs_is_named(tmp_path):
     source = mistral(tmp_path, breaking.without("1.post_attention_layernorm"))
     assert "layers.1.post_attention_layernorm.weight" in refusal(source)
+
+
+def test_a_temporary_folder_named_like_hardware_does_not_excuse_a_model(tmp_path, monkeypatch):
+    source = mistral(tmp_path, model_type="novel", auto_map={"AutoConfig": "own.Config"})
+    (scratch := tmp_path / "gpu-scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    assert "needs model.trustRemoteCode" in refusal(source)
+
+
+def test_a_tensor_named_like_hardware_does_not_excuse_a_model(tmp_path):
+    stray = {"model.meta_tokens": torch.zeros(4)}
+    assert "'meta_tokens'" in refusal(mistral(tmp_path, lambda tensors: tensors.update(stray)))
+
+
+@pytest.mark.parametrize("model_type", ["xglm", "meta_kernel"])
+def test_a_class_named_like_hardware_does_not_excuse_a_model(tmp_path, model_type):
+    source = mistral(tmp_path, model_type=model_type, architectures=["KernelForCausalLM"])
+    assert "kernel" in refusal(source).lower()
+
+
+def test_a_missing_setting_named_like_hardware_does_not_excuse_a_model(tmp_path):
+    source = mistral(tmp_path, architectures=["Mamba2ForCausalLM"], state_size=16)
+    assert "has no attribute 'conv_kernel'" in refusal(source)
+
+
+def test_a_model_that_asks_for_a_gpu_is_accepted_as_unchecked(tmp_path):
+    source = mistral(tmp_path, model_type="novel", auto_map={"AutoConfig": "own.Config"})
+    (source / "own.py").write_text("raise ValueError('there is no CUDA kernel')")
+    notes = planned(source, model={"uri": str(source), "trustRemoteCode": True}).plan.notes
+    assert any("unchecked" in note and "no CUDA kernel" in note for note in notes)
 
 
 def test_a_draft_that_vllm_cannot_load_is_left_uncalibrated(tmp_path):

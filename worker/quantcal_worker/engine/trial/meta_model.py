@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Final
@@ -34,6 +35,11 @@ _OF_THE_TRIAL: Final = re.compile(
     re.IGNORECASE,
 )
 """An error with such words may be about this machine, or about tensors that have no data."""
+_NAMES_OF_THE_MODEL: Final = re.compile(
+    r"parameter named \S+|from checkpoint: .*|model type `.*?`|architectures \[.*?\]"
+    r"|Config' object has no attribute \S+"
+)
+"""These may hold such words too, as `meta_tokens` and `conv_kernel` do."""
 _CLUTTER: Final = re.compile(
     r"^1 validation error.*?Value error, "
     r"| (Supported architectures:|The available parameters|\[type=).*",
@@ -85,22 +91,23 @@ class _MetaLoader(TrackingLoader):
 
 def try_loading(arguments: Arguments, tensors: dict[str, TensorMeta] | None) -> Trial:
     inspect_models_in_process()
+    failed = partial(_failed, Path(arguments["model"]))
     try:
         config = EngineArgs(**arguments).create_engine_config()
     except Exception as error:  # A model's own code may raise anything.
-        return _failed({}, error)
+        return failed({}, error)
     with TemporaryDirectory() as folder, set_current_vllm_config(config):
         try:
             models = _build(config, Path(folder, "store").as_uri())
         except Exception as error:
             # Code that was written for a GPU fails in any way without one, often with no message.
             lacks_a_setting = isinstance(getattr(error, "obj", None), PreTrainedConfig)
-            return _failed({}, error, may_conclude=lacks_a_setting or isinstance(error, ValueError))
+            return failed({}, error, may_conclude=lacks_a_setting or isinstance(error, ValueError))
         try:
             for model, model_config in models if tensors else ():
                 _MetaLoader(tensors or {}).load_weights(model, model_config)
         except Exception as error:
-            return _failed(_sites(models), error)
+            return failed(_sites(models), error)
     return Trial(_sites(models))
 
 
@@ -135,6 +142,11 @@ def _is_quantized(module: Any) -> bool:
     return any("weight_scale" in name for name, _ in module.named_parameters(recurse=False))
 
 
-def _failed(sites: dict[str, bool], error: Exception, *, may_conclude: bool = True) -> Trial:
-    text = f"{type(error).__name__}: {one_line(_CLUTTER.sub('', str(error)), 500)}"
-    return Trial(sites, text, may_conclude and not _OF_THE_TRIAL.search(text))
+def _failed(
+    folder: Path, sites: dict[str, bool], error: Exception, *, may_conclude: bool = True
+) -> Trial:
+    # The folder is temporary, and its path may spell any word. Its name also names remote code.
+    said = str(error).replace(str(folder), "<model>").replace(folder.name, "<model>")
+    text = f"{type(error).__name__}: {one_line(_CLUTTER.sub('', said), 500)}"
+    is_of_the_trial = _OF_THE_TRIAL.search(_NAMES_OF_THE_MODEL.sub("", text))
+    return Trial(sites, text, may_conclude and not is_of_the_trial)
