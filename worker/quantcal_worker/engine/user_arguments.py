@@ -10,7 +10,7 @@ from quantcal_worker.common.redact import mask
 from quantcal_worker.common.spelling import spell
 
 _REFUSED = {
-    "would hide tokens from calibration": """
+    "would hide tokens from the hooks that measure the model": """
         enable_prefix_caching kv_transfer_config kv_sharing_fast_prefill kv_offloading_size
         enforce_eager compilation_config optimization_level cudagraph_capture_sizes
         max_cudagraph_capture_size moe_backend kernel_config""",

@@ -46,6 +46,10 @@ def test_width_640_in_groups_of_128_is_reported_as_not_servable_at_tp_2(width_64
         ({"dataset": {"uri": "absent.jsonl"}}, "no dataset file at .*absent.jsonl"),
         ({"serving": {"inputLength": 1000}}, r"inputLength \+ outputLength = 1128 is above"),
         ({"args": {"kv_cache_dtype": "auto"}}, "verification.args: remove kv_cache_dtype"),
+        (
+            {"args": {"enforce_eager": False}},
+            "verification.args: remove enforce_eager, which would hide tokens from the hooks",
+        ),
     ],
 )
 def test_what_could_not_be_verified_is_refused_by_the_plan(width_640, asked, words):
