@@ -28,6 +28,16 @@ def routed():
     return torch.randn(24, WIDTH).bfloat16(), ids, weights
 
 
+@pytest.fixture
+def quantized(tmp_path, output, model, rows):
+    def quantize(**quantization):
+        calibration = {"from": str(output("qwen3_moe", "per-head") / "calibration")}
+        sections = {"calibration": calibration, "quantization": quantization}
+        return run_here(write_job(tmp_path, model("qwen3_moe"), rows, **sections)) / "model"
+
+    return quantize
+
+
 def run_experts(llm, tokens, ids, weights):
     experts = serving.engine_models(llm)["model"].get_submodule(LAYER).routed_experts
     with torch.inference_mode():
@@ -66,12 +76,8 @@ def by_arithmetic(decoded, tokens, ids, weights, *, one_scale):
         ("fp8-static", "modelopt", FP8),
     ],
 )
-def test_each_scheme_is_served(tmp_path, output, model, rows, routed, scheme, form, held_in):
-    sections = {
-        "calibration": {"from": str(output("qwen3_moe", "per-head") / "calibration")},
-        "quantization": {"scheme": scheme, "format": form, "ignore": ["self_attn"]},
-    }
-    folder = run_here(write_job(tmp_path, model("qwen3_moe"), rows, **sections)) / "model"
+def test_each_scheme_is_served(quantized, model, routed, scheme, form, held_in):
+    folder = quantized(scheme=scheme, format=form, ignore=["self_attn"])
     with serving.serve(folder, "cpu", max_logprobs=-1) as llm:
         assert serving.weight_types(llm)[f"{LAYER}.routed_experts"] == held_in
         assert serving.written_scales(folder).items() <= serving.loaded_scales(llm).items()
@@ -84,15 +90,8 @@ def test_each_scheme_is_served(tmp_path, output, model, rows, routed, scheme, fo
         assert serving.divergences(llm, model("qwen3_moe"), samples).mean() < 0.03
 
 
-@pytest.mark.parametrize(("scheme", "form"), MICROSCALED)
-def test_each_microscaled_kernel_rounds_as_blackwell_does(
-    tmp_path, output, model, rows, routed, scheme, form
-):
-    sections = {
-        "calibration": {"from": str(output("qwen3_moe", "per-head") / "calibration")},
-        "quantization": {"scheme": scheme, "format": form},
-    }
-    folder = run_here(write_job(tmp_path, model("qwen3_moe"), rows, **sections)) / "model"
+def assert_kernels_follow_the_files(folder, routed):
+    """Checks a linear module of the first layer, and the experts of the second."""
     decoded, name, tokens = decode(folder), "model.layers.0.self_attn.o_proj", routed[0]
     inputs = decoded.quantize_input.get(name, torch.clone)(tokens.float())
     # As a server does by default. Weight-only NVFP4 has input scales that nothing fills.
@@ -103,6 +102,26 @@ def test_each_microscaled_kernel_rounds_as_blackwell_does(
     # The bounds allow for bfloat16. Unrounded inputs would give 0.03 in FP8, and 0.1 in FP4.
     assert relative_error(projected.float(), inputs @ decoded.state[f"{name}.weight"].T) < 0.003
     assert relative_error(mixed, by_arithmetic(decoded, *routed, one_scale=False)) < 0.008
+
+
+@pytest.mark.parametrize(("scheme", "form"), MICROSCALED)
+def test_each_microscaled_kernel_rounds_as_blackwell_does(quantized, routed, scheme, form):
+    assert_kernels_follow_the_files(quantized(scheme=scheme, format=form), routed)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize(
+    ("scheme", "larger", "form"),
+    [
+        ("mxfp4", "mxfp8", "compressed-tensors"),
+        ("nvfp4a16", "w8a16", "compressed-tensors"),
+        ("nvfp4", "fp8-static", "modelopt"),
+    ],
+)
+def test_each_scheme_of_a_mix_gets_its_own_kernel(quantized, routed, scheme, larger, form, layer):
+    overrides = [{"match": f"layers.{layer}", "scheme": larger}]
+    folder = quantized(scheme=scheme, format=form, overrides=overrides)
+    assert_kernels_follow_the_files(folder, routed)
 
 
 def to_compressed_tensors(folder, tensors):
