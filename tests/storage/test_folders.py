@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,6 +110,20 @@ def test_a_file_that_is_replaced_has_a_new_version_and_fails_its_reader(anywhere
     with pytest.raises(StageError) as caught:
         next(pieces)
     assert caught.value.cause is Cause.STORAGE_FAULT
+
+
+def test_a_small_file_that_is_replaced_as_its_read_begins_is_read_whole(store):
+    folder = store.open()
+    folder.write("lock", b"old")
+    client = folder.backend._store
+
+    def head(key):
+        found = client.head(key)
+        folder.write("lock", b"newer")
+        return found
+
+    folder.backend._store = SimpleNamespace(head=head, get=client.get)
+    assert folder.read("lock") == b"newer"
 
 
 def test_a_missing_file_cannot_be_read_and_can_be_deleted(anywhere):

@@ -66,6 +66,10 @@ class Bucket:
 
     def stream(self, key: str) -> Iterator[bytes]:
         head = self._store.head(key)
+        if 0 < head["size"] <= backend.REQUEST_BYTES:
+            # One request gives one whole version, even of a lock that another pod is replacing.
+            yield bytes(self._store.get(key).bytes())
+            return
         version = head["e_tag"] or "*"
         for span in spans(head["size"], backend.REQUEST_BYTES):
             options: GetOptions = {"range": (span.start, span.stop), "if_match": version}
